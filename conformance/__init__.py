@@ -1,0 +1,1 @@
+"""Checks an implementation of fused training layers against the contract."""

@@ -1,0 +1,64 @@
+"""What one case on one device leaves behind. Plain data, with no need of torch."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Outcome = Literal["pass", "fail", "error", "crash", "timeout", "unsupported", "skipped", "known"]
+Kind = Literal["state", "bitwise", "bounded", "statistical"]
+
+
+@dataclass
+class WrongMap:
+    """Where a tensor, seen as a matrix, is wrong.
+
+    `cells` has one string per band of `cell[0]` rows, and in it one digit per `cell[1]` columns:
+    0 where every element is right, and 1 to 9 for the share that is wrong.
+    """
+
+    shape: list[int]
+    cell: list[int]
+    cells: list[str]
+    row_marks: list[int] = field(default_factory=list)  # the rows at which a new expert starts
+
+
+@dataclass
+class Finding:
+    """One broken clause, at one step, on one tensor."""
+
+    clause: str
+    kind: Kind
+    step: int  # counted from 1; 0 is construction
+    tensor: str  # "output", "input.grad", "weight.main_grad", ...
+    message: str
+    pattern: str = ""  # what the error looks like, such as "overwritten instead of added"
+    wrong: WrongMap | None = None
+
+
+@dataclass
+class Comparison:
+    """One line of the step-by-step table of expected against observed."""
+
+    step: int
+    action: str  # "backward of microbatch 2"
+    tensor: str
+    expected: str  # "None", "zero", "placeholder", "value", "True", ...
+    observed: str
+    ok: bool
+
+
+@dataclass
+class Record:
+    case: str
+    device: str
+    outcome: Outcome
+    clauses: list[str] = field(default_factory=list)  # those broken
+    layer: str = ""
+    simulated: bool = False
+    # Every clause that was checked, with the largest share of a bound that it used, or None if it has none.
+    checked: dict[str, float | None] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    steps: list[Comparison] = field(default_factory=list)  # kept only when a clause is broken
+    message: str = ""  # the reason for an outcome other than pass and fail
+    digest: str = ""  # a hash of the bits of every result that the contract defines
+    size: int = 0  # orders cases from simple to complex
+    seconds: float = 0.0

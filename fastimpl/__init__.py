@@ -1,0 +1,1 @@
+"""Fused training layers on our own CUDA kernels."""

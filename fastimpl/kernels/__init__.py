@@ -1,0 +1,1 @@
+"""CUDA sources, each beside the launcher of the same stem."""

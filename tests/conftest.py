@@ -1,0 +1,20 @@
+import os
+
+import pytest
+import torch
+
+# The tensors are small and the tests run on several workers, so more threads only contend.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def missing():
+    """Call with what is absent (a browser, a peer): skips for a user, and fails in CI."""
+
+    def report(what):
+        if os.environ.get("CI"):
+            pytest.fail(f"CI must provide {what}")
+        pytest.skip(f"needs {what}")
+
+    return report
