@@ -62,3 +62,4 @@ class Record:
     digest: str = ""  # a hash of the bits of every result that the contract defines
     size: int = 0  # orders cases from simple to complex
     seconds: float = 0.0
+    expected: list[str] = field(default_factory=list)  # the entries of --expect that select this case
