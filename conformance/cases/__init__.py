@@ -1,0 +1,29 @@
+"""Cases, their ids and the levels that collect them. Nothing here imports torch."""
+
+from importlib import resources
+
+from conformance.cases.case import LAYERS, Case, read_id
+from conformance.cases.rules import objection
+from conformance.errors import UsageError
+
+__all__ = ["LAYERS", "LEVELS", "Case", "parse", "plan"]
+
+LEVELS = ("quick", "standard", "full")
+
+
+def parse(case_id: str) -> Case:
+    case = read_id(case_id)
+    if reason := objection(case):
+        raise UsageError(f"bad case id {case_id!r}: {reason}")
+    return case
+
+
+def plan(level: str) -> list[Case]:
+    """The cases of a level, which include those of the levels below it.
+
+    The ids are stored, not generated, so that a level can only gain cases. `extend` adds to them.
+    """
+    if level not in LEVELS:
+        raise UsageError(f"unknown level {level!r}: use {', '.join(LEVELS)}")
+    files = [resources.files(__name__) / "levels" / f"{name}.txt" for name in LEVELS]
+    return [read_id(line) for file in files[: LEVELS.index(level) + 1] for line in file.read_text().split()]

@@ -1,0 +1,99 @@
+"""Which cases exist: the size limits, and the options that do not go together."""
+
+from collections.abc import Callable
+
+from conformance.cases.case import FUSED_NORM_LAYERS, GEMM_LAYERS, GROUPED, MLP, NORM_LAYERS, Case
+
+MAX_ELEMENTS = 2**33  # in any tensor that the subject sees
+MAX_DISTINCT_ELEMENTS = 2**28  # in any tensor before `repeat`: the reference holds it in float64
+MAX_EXPERTS = 2048
+MAX_MICROBATCHES = 1024
+
+
+def _distinct_elements(c: Case) -> int:
+    weights = [len(c.m_splits) * out * width for out, width in c.projections]
+    return max([max(sum(c.m_splits), 1) * c.widest, *weights])
+
+
+def _has_several_weights(c: Case) -> bool:
+    return c.layer in MLP or c.pieces != "one" or (len(c.m_splits) > 1 and c.single == "off")
+
+
+def _freezable(c: Case) -> set[str]:
+    names = {"input"}
+    if c.layer in GEMM_LAYERS:
+        names |= {"weight"} if c.bias == "off" else {"weight", "bias"}
+    if c.normalization:
+        names |= {"gamma", "beta"} if c.normalization == "LayerNorm" else {"gamma"}
+    return names | {"first", "last"} if _has_several_weights(c) else names
+
+
+def _is_one_plain_call(c: Case) -> bool:
+    return (c.graph, c.embedding, c.schedule, c.stream) == ("single", "off", "serial", "default")
+
+
+# Each rule is what makes a case invalid, and the reason.
+RULES: list[tuple[Callable[[Case], object], str]] = [
+    (lambda c: 0 in (c.width, c.out, c.ffn, c.micro, c.steps, c.repeat), "only rows may be 0"),
+    (lambda c: len(c.splits) > MAX_EXPERTS, f"the limit is {MAX_EXPERTS:,} experts"),
+    (lambda c: c.micro * c.steps > MAX_MICROBATCHES, f"the limit is {MAX_MICROBATCHES:,} microbatches"),
+    (lambda c: _distinct_elements(c) > MAX_DISTINCT_ELEMENTS, "the limit is 2^28 elements before repeat"),
+    (lambda c: sum(c.m_splits) * c.repeat * c.widest > MAX_ELEMENTS, "the limit is 2^33 elements a tensor"),
+    (lambda c: c.repeat & (c.repeat - 1), "repeat must be a power of two"),
+    (lambda c: c.dims not in (2, 3, 4), "dims must be 2, 3 or 4"),
+    (lambda c: c.autocast != "off" and c.dtype == "fp32", "autocast needs a 16-bit dtype"),
+    (lambda c: not _freezable(c).issuperset(c.frozen), "frozen names something that the layer lacks"),
+    (lambda c: c.tuned and c.activation != "clamped_swiglu", "tuned needs clamped_swiglu"),
+    (lambda c: c.data == "select" and c.layer not in FUSED_NORM_LAYERS, "select probes a fused norm"),
+    (lambda c: c.data == "kinks" and c.layer not in MLP, "kinks probes an activation"),
+    (lambda c: c.recompute == "own" and c.layer not in MLP, "only the MLP has its own checkpoint"),
+    (lambda c: c.pieces == "equal" and c.out % 2, "equal pieces need an even out"),
+    (lambda c: c.pieces == "uneven" and c.out < 4, "uneven pieces need an out of at least 4"),
+    (lambda c: c.pieces != "one" and c.made == "meta", "Transformer Engine cannot split on the meta device"),
+    (
+        lambda c: c.single != "off" and (c.splits_as == "list" or c.dtype == "fp32"),
+        "Transformer Engine promises single parameters only with tensor splits and 16 bits",
+    ),
+    (lambda c: c.single == "both" and c.bias == "off", "a single bias needs a bias"),
+    (
+        lambda c: not c.fused and (c.main, c.attach, c.overwrite) != ("fp32", "early", "absent"),
+        "main, attach and overwrite need fused",
+    ),
+    (
+        lambda c: c.embedding != "off" and c.fused and c.flags == "flag",
+        "a tied weight with the flag needs zero_out_wgrad",
+    ),
+    (
+        lambda c: c.recompute == "reentrant" and "input" in c.frozen,
+        "a reentrant checkpoint needs an input that requires a gradient",
+    ),
+    (lambda c: c.schedule in ("fifo", "lifo") and c.micro < 2, "fifo and lifo need two microbatches"),
+    (lambda c: (c.update != "inplace" or c.graph == "skipped") and c.steps < 2, "it needs two steps"),
+    (
+        lambda c: (
+            c.repeat > 1 and not (_is_one_plain_call(c) and c.x == c.dy == "contiguous" and c.also == "none")
+        ),
+        "repeat needs one plain call on contiguous tensors",
+    ),
+    (lambda c: "vast" in (c.x, c.dy) and sum(c.m_splits) < 2, "a vast stride needs two rows"),
+    (lambda c: c.also != "none" and not _is_one_plain_call(c), "also needs one plain call"),
+    (lambda c: c.also not in ("none", "again") and sum(c.m_splits) < 2, "this check needs two rows"),
+    (
+        lambda c: c.also == "isolated" and not (c.layer in GROUPED and sum(map(bool, c.splits)) > 1),
+        "isolated needs two experts with rows",
+    ),
+    (
+        lambda c: c.also == "plain" and (c.delay, c.recompute, c.keep_input) == ("off", "off", False),
+        "plain needs delay, recompute or keep_input to leave out",
+    ),
+    (
+        lambda c: c.also in ("alone", "isolated", "freed", "misuse", "graphed") and c.frozen,
+        "this check needs everything trainable",
+    ),
+    (lambda c: c.also == "misuse" and c.layer not in NORM_LAYERS[2:] and not c.fused, "misuse needs fused"),
+]
+
+
+def objection(case: Case) -> str | None:
+    """Why the case cannot exist, or None if it can."""
+    return next((reason for broken, reason in RULES if broken(case)), None)

@@ -1,0 +1,136 @@
+"""The contract: every promise that the suite checks, under an id that never changes."""
+
+from dataclasses import dataclass
+
+from conformance.records import Kind
+
+
+@dataclass(frozen=True)
+class Clause:
+    id: str
+    title: str
+    kinds: tuple[Kind, ...]
+    text: str
+
+
+STATE: tuple[Kind, ...] = ("state",)
+BITWISE: tuple[Kind, ...] = ("bitwise",)
+VALUE: tuple[Kind, ...] = ("bitwise", "bounded")
+
+# fmt: off
+_CLAUSES = [
+    Clause("RUN-1", "A valid call succeeds", STATE,
+           "Construction, forward, backward and `backward_dw` raise nothing on a valid case. An option that "
+           "the subject lacks may be refused with `NotImplementedError`, or by rejecting its keyword."),
+    Clause("RUN-2", "A bad call is not silent", STATE,
+           "An input of the wrong width, or splits that are negative, too few or do not add up, raise and "
+           "leave `main_grad` alone. Splits in a tensor may give an all-NaN output instead. Without a "
+           "`main_grad`, a fused layer raises or delivers the gradient to `.grad`."),
+
+    Clause("API-6", "Parameters have the agreed names and shapes", STATE,
+           "The parameters have Transformer Engine's names and shapes and the dtype that was asked for, "
+           "also after `deepcopy`, `.to()`, `load_state_dict` and construction on the meta device."),
+    Clause("API-8", "The result has the agreed form", ("state", "bitwise"),
+           "Forward returns `out`, `(out, bias)`, `(out, ln_out)` or `(out, bias, ln_out)`, with the input's "
+           "leading dimensions. A returned bias equals the parameter, and was not applied."),
+    Clause("API-10", "Initialisation is honoured", STATE,
+           "A new norm has an effective gamma of 1 and a beta of 0, and `init_method` sets the weights."),
+    Clause("API-11", "Results have the activation dtype", STATE,
+           "Outputs have the input's dtype, or the autocast dtype under `torch.autocast`."),
+
+    Clause("VAL-1", "The output is right", VALUE,
+           "The output and a returned norm output match the reference. Sums are as good as fp32 in any "
+           "order. A product may be rounded to the activation dtype before its bias is added, and so may "
+           "the result of each stage and the activated half of a gate. NaN and infinity are not hidden, and "
+           "do not spread to other rows."),
+    Clause("VAL-2", "The input gradient is right", VALUE,
+           "The input gradient matches the reference, with the gradient of a returned norm output included. "
+           "The gradient between two stages may be rounded to the activation dtype."),
+    Clause("VAL-3", "Unfused weight gradients are right", VALUE,
+           "Without fusion, `weight.grad` grows by the weight gradient, which may first be rounded to the "
+           "activation dtype."),
+    Clause("VAL-4", "Bias gradients are right", VALUE,
+           "`bias.grad` grows by the fp32 sum of the output gradient over the rows, or by the gradient of a "
+           "returned bias."),
+    Clause("VAL-5", "Gamma and beta gradients are right", VALUE,
+           "The `.grad` of gamma and of beta grows by an fp32 sum over the rows."),
+    Clause("VAL-6", "The error of a fused layer looks like rounding", ("statistical",),
+           "On normal 16-bit data, the error against float64 is about as large as the permitted roundings "
+           "make it, and does not scale the result. This is evidence, not proof."),
+
+    Clause("GRAD-1", "What was used gets a gradient", STATE,
+           "Every trainable input and parameter that took part gets a gradient, whatever else is frozen."),
+    Clause("GRAD-2", "What was frozen or unused gets None", STATE,
+           "A frozen or unused parameter keeps `.grad` None, and a forward pass changes no gradient."),
+
+    Clause("MG-1", "`main_grad` is added to, overwritten or left alone", VALUE,
+           "With fusion, backward adds the weight gradient to the caller's own `main_grad`. It overwrites "
+           "instead if `is_first_microbatch` was True or the weight has `overwrite_main_grad` set. Without "
+           "fusion, or for a frozen weight, `main_grad` does not change. Each weight decides for itself."),
+    Clause("MG-2", "The flag and the placeholder follow the weight's attributes", ("state", "bitwise"),
+           "If a fused weight has `grad_added_to_main_grad`, it becomes True and autograd gets a "
+           "placeholder, which is all zeros under `zero_out_wgrad`. If not, autograd gets None and no flag "
+           "appears. In every other case the flag keeps its value."),
+    Clause("MG-3", "`main_grad` is written in place, and only there", STATE,
+           "Overwriting never reads the old values, so NaN does not survive it. The buffer stays the "
+           "caller's, and its neighbours in a flat buffer do not change."),
+    Clause("MG-4", "`main_grad` is looked up in backward", STATE,
+           "A buffer that is attached or replaced after forward is the one written."),
+    Clause("MG-5", "`get_main_grad` supplies the buffer", STATE,
+           "For a weight with `__fsdp_param__`, backward calls `get_main_grad()`, writes that buffer and "
+           "stores it as `main_grad`. Forward does not call it."),
+    Clause("MG-6", "Nothing is rounded on the way into `main_grad`", VALUE,
+           "The weight gradient is never rounded to a dtype narrower than that of `main_grad`."),
+    Clause("MG-7", "Weights of one shape share one placeholder", STATE,
+           "Placeholders of one device, shape and dtype share their storage. Only for subjects that claim "
+           "`shared_placeholder`."),
+    Clause("MG-8", "A shared placeholder never holds a real gradient", VALUE,
+           "The zeros of `zero_out_wgrad` do not become `.grad` storage that another weight or a later "
+           "backward writes to, even if no hook clears `.grad`."),
+    Clause("MG-10", "Every use of a weight counts", VALUE,
+           "A fused weight that is used twice in a graph gets both gradients. Backward visits the uses in "
+           "reverse, and each adds or overwrites as its own forward call asked."),
+    Clause("MG-11", "A tied weight keeps its ordinary gradient", VALUE,
+           "If a fused weight also feeds an ordinary operation, `.grad` gets exactly that operation's part."),
+    Clause("MG-12", "No rows is a gradient of zero", BITWISE,
+           "For an empty input or an expert without rows, accumulating leaves `main_grad` as it was, "
+           "overwriting zeroes it, and `.grad` gets zeros and not None."),
+    Clause("DDP-2", "Gradient hooks fire, and find the books in order", STATE,
+           "Gradients reach `.grad` through autograd, so the hooks of a data-parallel wrapper fire. By then "
+           "the flag is set and `main_grad` is written."),
+
+    Clause("DW-1", "`backward_dw` calls its hooks", STATE,
+           "Each `backward_dw()` that has work calls the registered hooks once, after it has written."),
+    Clause("DW-2", "A delayed weight gradient waits", STATE,
+           "With `delay_wgrad_compute`, `main_grad` does not change before `backward_dw()`."),
+    Clause("DW-3", "Delayed gradients accumulate like any other", VALUE,
+           "`backward_dw()` runs the oldest queued microbatch and adds to `.grad`. Bias gradients are "
+           "complete once the queue is empty. With nothing queued it changes nothing, though it may raise."),
+
+    Clause("MEM-1", "The caller's tensors do not change", STATE,
+           "No call changes an input, an output gradient, a parameter, an earlier result, or the memory "
+           "around them."),
+    Clause("MEM-2", "Saved activations are freed", STATE,
+           "After backward, or after `backward_dw()` with delay, the layer holds no activation, even while "
+           "the caller keeps the output."),
+    Clause("MEM-3", "Split parameters can be rebound", STATE,
+           "Once the caller has given the pieces of `parameters_split` new storage, the old one is freed."),
+
+    Clause("REL-1", "A second run gives the same bits", BITWISE,
+           "Only for subjects that claim `deterministic`."),
+    Clause("REL-2", "A row does not depend on its batch", BITWISE,
+           "A row's output and input gradient have the same bits alone as among other rows. Only for "
+           "subjects that claim `batch_invariant`."),
+    Clause("REL-3", "Experts do not affect each other", BITWISE,
+           "NaN in one expert's rows and parameters changes no bit of another's results. Only for subjects "
+           "that claim `deterministic`."),
+    Clause("REL-4", "Delay and recomputation change no bit", BITWISE,
+           "Delay, checkpointing and `save_original_input` give the bits of the plain run. Only for subjects "
+           "that claim `deterministic`."),
+    Clause("REL-5", "A captured graph replays the layer", BITWISE,
+           "Replaying a CUDA graph on new inputs gives the bits of an eager call. Only on a GPU, for "
+           "subjects that claim `deterministic`."),
+]
+# fmt: on
+
+CLAUSES: dict[str, Clause] = {clause.id: clause for clause in _CLAUSES}
