@@ -1,0 +1,59 @@
+"""Checks of the arguments that several layers take. Each error names its argument."""
+
+from collections.abc import Collection, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+
+from .precision import DTYPES
+
+Device = torch.device | str | int | None
+
+
+def check_size(name: str, size: Any) -> int:
+    if isinstance(size, bool) or not isinstance(size, Integral):
+        raise TypeError(f"{name} must be an integer, not {size!r}")
+    if int(size) < 1:
+        raise ValueError(f"{name} must be at least 1, not {size}")
+    return int(size)
+
+
+def check_eps(eps: Any) -> float:
+    if not isinstance(eps, Real) or not float(eps) >= 0:
+        raise ValueError(f"eps must be a number that is not negative, not {eps!r}")
+    return float(eps)
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def check_dtype(name: str, dtype: Any) -> None:
+    if dtype not in DTYPES:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, not {dtype}")
+
+
+def check_input(name: str, inp: Any, trailing: tuple[int, ...], source: str) -> None:
+    """`inp` is a floating-point tensor whose shape ends in `trailing`, which the option `source` set."""
+    if not isinstance(inp, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(inp).__name__}")
+    check_dtype(f"the dtype of {name}", inp.dtype)
+    if tuple(inp.shape[-len(trailing) :]) != trailing:
+        raise ValueError(f"{name} has shape {list(inp.shape)}, which must end in {source}, {list(trailing)}")
+
+
+def refuse_overlap(layer: str, options: Mapping[str, Any]) -> None:
+    """Communication overlap can be left off, and nothing more."""
+    for name, value in options.items():
+        if not name.startswith("ub_") and name != "symmetric_ar_type":
+            raise TypeError(f"{layer}() got an unexpected keyword argument {name!r}")
+        if value:
+            raise NotImplementedError(f"{name}={value!r}: communication overlap is not supported")
+
+
+def choose_device(device: Device) -> torch.device:
+    if device is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return torch.device(device)
