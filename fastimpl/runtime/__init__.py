@@ -1,0 +1,17 @@
+"""Compiles CUDA source with NVRTC and launches it: on the GPU for CUDA tensors, else in the simulator."""
+
+from fastimpl.runtime.compiler import Binary, CompileError
+from fastimpl.runtime.kernel import Kernel, Launch, edit_sources, observe_launches
+from fastimpl.runtime.targets import ARCHS, Target, target
+
+__all__ = [
+    "ARCHS",
+    "Binary",
+    "CompileError",
+    "Kernel",
+    "Launch",
+    "Target",
+    "edit_sources",
+    "observe_launches",
+    "target",
+]

@@ -1,0 +1,134 @@
+"""The only code that needs a GPU to run: loading a cubin, encoding a tensor map, and the launch.
+
+Launches go through CuPy's driver bindings, not its `RawKernel`, which costs several times as much per call.
+CuPy does not wrap the calls that find a device's context or encode a tensor map, so those use ctypes.
+"""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from cupy.cuda import driver
+
+from fastimpl.runtime.compiler import Binary
+from fastimpl.runtime.packing import Packer
+from fastimpl.runtime.signature import Signature
+from fastimpl.tensor_map import TensorMap
+
+# From cuda.h. A copy needs only the element's size, so every map is one of unsigned integers.
+_MAP_DATA_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+_MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+_MAP_INTERLEAVE_NONE, _MAP_L2_PROMOTION_128B, _MAP_FILL_ZEROS = 0, 2, 0
+_MAP_BYTES = 128
+
+
+class GpuFunction:
+    """A kernel loaded into one device's primary context, which is the one that torch uses."""
+
+    def __init__(self, binary: Binary, signature: Signature, device: int) -> None:
+        self._signature = signature
+        self._device = device
+        self._context = _primary_context(device)
+        self._packers: dict[tuple[object, ...], Packer] = {}
+        self._shared_allowed = 0
+        previous = driver.ctxGetCurrent()
+        driver.ctxSetCurrent(self._context)
+        try:  # never unloaded: a captured graph may launch it at any later time
+            self._handle = driver.moduleGetFunction(driver.moduleLoadData(binary.cubin), binary.entry)
+        finally:
+            driver.ctxSetCurrent(previous)
+
+    def __call__(
+        self, grid: Sequence[int], block: Sequence[int], args: Sequence[Any], shared_mem: int, buffers: object
+    ) -> None:
+        key = (threading.get_ident(), *map(type, args))  # the launch releases the GIL, so no buffer is shared
+        packer = self._packers.get(key)
+        if packer is None:
+            packer = self._packers[key] = Packer(self._signature, args)
+        pointers = packer.pack(args, self._device, encode_tensor_map)
+        stream = torch._C._cuda_getCurrentRawStream(self._device)
+        # Another device may be current, and autograd's thread may have no context at all.
+        previous = driver.ctxGetCurrent()
+        if previous != self._context:
+            driver.ctxSetCurrent(self._context)
+        try:
+            if shared_mem > self._shared_allowed:
+                attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                driver.funcSetAttribute(self._handle, attribute, shared_mem)
+                self._shared_allowed = shared_mem
+            driver.launchKernel(self._handle, *grid, *block, shared_mem, stream, pointers, 0)
+        except driver.CUDADriverError as error:
+            raise RuntimeError(
+                f"cannot launch {self._signature.name} on cuda:{self._device} with grid {grid}, "
+                f"block {block} and {shared_mem} bytes of shared memory: {error}"
+            ) from error
+        finally:
+            if previous != self._context:
+                driver.ctxSetCurrent(previous)
+
+
+def encode_tensor_map(description: TensorMap) -> bytes:
+    tensor = description.tensor
+    return _encode(
+        tensor.get_device(),
+        tensor.data_ptr(),
+        tensor.element_size(),
+        description.dims,
+        description.strides,
+        description.box,
+        description.swizzle,
+    )
+
+
+@functools.lru_cache(maxsize=16384)  # the allocator hands out the same addresses step after step
+def _encode(
+    device: int,
+    address: int,
+    element_size: int,
+    dims: tuple[int, ...],
+    strides: tuple[int, ...],
+    box: tuple[int, ...],
+    swizzle: int,
+) -> bytes:
+    rank = len(dims)
+    space = ctypes.create_string_buffer(2 * _MAP_BYTES)
+    aligned = ctypes.addressof(space) + -ctypes.addressof(space) % _MAP_BYTES
+    previous = driver.ctxGetCurrent()
+    driver.ctxSetCurrent(_primary_context(device))
+    try:
+        status = _libcuda().cuTensorMapEncodeTiled(
+            ctypes.c_void_p(aligned),
+            _MAP_DATA_TYPES[element_size],
+            rank,
+            ctypes.c_void_p(address),
+            (ctypes.c_uint64 * rank)(*dims),
+            (ctypes.c_uint64 * rank)(*strides),  # in bytes, for all dimensions but the first
+            (ctypes.c_uint32 * rank)(*box),
+            (ctypes.c_uint32 * rank)(*[1] * rank),
+            _MAP_INTERLEAVE_NONE,
+            _MAP_SWIZZLES[swizzle],
+            _MAP_L2_PROMOTION_128B,
+            _MAP_FILL_ZEROS,
+        )
+    finally:
+        driver.ctxSetCurrent(previous)
+    driver.check_status(status)
+    return ctypes.string_at(aligned, _MAP_BYTES)
+
+
+@functools.cache
+def _primary_context(index: int) -> int:
+    device, context = ctypes.c_int(), ctypes.c_void_p()
+    driver.check_status(_libcuda().cuDeviceGet(ctypes.byref(device), index))
+    driver.check_status(_libcuda().cuDevicePrimaryCtxRetain(ctypes.byref(context), device))
+    return context.value or 0
+
+
+@functools.cache
+def _libcuda() -> ctypes.CDLL:
+    library = ctypes.CDLL("libcuda.so.1")
+    driver.check_status(library.cuInit(0))
+    return library
