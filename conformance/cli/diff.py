@@ -1,0 +1,67 @@
+"""`conformance diff`."""
+
+from pathlib import Path
+
+import click
+
+from conformance import results
+from conformance.assessment import count, repeat_command
+from conformance.errors import UsageError
+from conformance.report.diff import Diff, compare, render_diff
+from conformance.report.output import printable, save
+
+_SHOWN = 10
+
+
+@click.command("diff")
+@click.argument("old", type=click.Path(path_type=Path))
+@click.argument("new", type=click.Path(path_type=Path))
+@click.option("--html", "--out", "page", type=click.Path(path_type=Path), help="Also write a page here.")
+@click.option("--all", "everything", is_flag=True, help=f"List every change, not {_SHOWN} of each kind.")
+def command(old: Path, new: Path, page: Path | None, everything: bool) -> None:
+    """Compare two runs: new failures, fixes, lost coverage, bits and margin.
+
+    OLD and NEW are run folders or results files. The exit status is 1 if NEW has a new failure, or no
+    longer checks something that OLD did.
+    """
+    diff = compare(results.read(old), results.read(new))
+    for line in _lines(diff, None if everything else _SHOWN):
+        click.echo(printable(line))
+    if page:
+        click.echo(f"Page: {_write_page(diff, page)}")
+    raise SystemExit(int(diff.regressed))
+
+
+def _lines(diff: Diff, limit: int | None) -> list[str]:
+    lines = [f"{name}: {old} -> {new}" for name, old, new in diff.settings()]
+    lines += dict.fromkeys(f"Note: {run.header.note}" for run in (diff.old, diff.new) if run.header.note)
+    lines += diff.new_problems
+    for title, changes in diff.sections.items():
+        if not changes:
+            continue
+        lines += ["", f"{title}: {len(changes):,}"]
+        if changes is diff.new_failures:
+            for cause in diff.causes()[:limit]:
+                lines.append(f"  {cause.clause} {cause.title} ({count(len(cause.records), 'case')})")
+                lines.append(f"    {cause.symptom}")
+                lines.append(f"    {repeat_command(diff.new.header, cause.smallest)}")
+        lines += [f"  {c.record.case} on {c.record.device}: {c.detail}" for c in changes[:limit]]
+        if limit and len(changes) > limit:
+            lines.append(f"  and {len(changes) - limit:,} more (--all lists them)")
+    added = f", {diff.added:,} newly checked" if diff.added else ""
+    return [*lines, "", f"{diff.verdict.capitalize()}: {count(diff.compared, 'case')} compared{added}."]
+
+
+def _write_page(diff: Diff, path: Path) -> Path:
+    try:
+        if path.is_dir() or not path.suffix:
+            path /= "diff.html"
+        if path.exists():
+            with path.open("rb") as file:
+                if b'content="layer-conformance diff"' not in file.read(2048):
+                    raise UsageError(f"{path} exists and is not a page of `conformance diff`; name another")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save(path, render_diff(diff))
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from error
+    return path

@@ -1,0 +1,20 @@
+"""index.html and junit.xml for a run. Nothing here imports torch."""
+
+from pathlib import Path
+
+from conformance.assessment import assess
+from conformance.report.junit import render_junit
+from conformance.report.output import save
+from conformance.report.page import render_page
+from conformance.results import Run
+
+__all__ = ["write_reports"]
+
+
+def write_reports(run: Run, folder: str | Path) -> None:
+    """Writes both files into `folder`. The page includes the bench.json and faults.json that lie there."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    assessment = assess(run)
+    save(folder / "junit.xml", render_junit(run, assessment))
+    save(folder / "index.html", render_page(run, assessment, folder))
