@@ -1,0 +1,100 @@
+"""Finds Transformer Engine, and imports its layers with every mention of CUDA turned to the CPU."""
+
+import importlib
+import importlib.abc
+import importlib.machinery
+import importlib.metadata
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import CodeType, ModuleType
+
+from conformance.errors import UsageError
+
+from . import extension
+
+PACKAGE = "transformer_engine"
+PYTORCH = f"{PACKAGE}.pytorch"
+
+ENVIRONMENT = {
+    "NVTE_PROJECT_BUILDING": "1",  # Do not load the shared libraries.
+    "NVTE_RELEASE_BUILD": "0",
+    "NVTE_GROUPED_LINEAR_SINGLE_PARAM": "1",  # Without it, single_grouped_weight is ignored (API-16).
+}
+
+# Modules that would import JAX, ONNX, Triton or attention, and the source that each gets instead.
+FROM_EXTENSION = "def __getattr__(name): return getattr(_host.extension, name)"
+REPLACED = {
+    PACKAGE: "",
+    PYTORCH: "from .constants import DType",
+    f"{PYTORCH}.cpp_extensions.fused_attn": "",
+    f"{PYTORCH}.onnx_extensions": FROM_EXTENSION,
+    f"{PYTORCH}.ops.fused": "",
+    f"{PYTORCH}.triton.grouped_dbias_dscales": FROM_EXTENSION,
+    f"{PYTORCH}.triton.pad": FROM_EXTENSION,
+}
+
+# Applied in this order to the source of `transformer_engine.pytorch`. Line numbers stay as they are.
+REWRITES = [
+    (r'torch\.device\("cuda", torch\.cuda\.current_device\(\)\)', 'torch.device("cpu")'),
+    (r"\btorch\.cuda\.", "_host.cuda."),
+    (r"(?<!def )\b_(get|set)_cuda_rng_state\(", r"torch.\1_rng_state("),
+    (r"\btorch\.compile\(", "_host.fuse("),
+    (r"\btorch\.is_autocast_enabled\(\)", 'torch.is_autocast_enabled("cpu")'),
+    (r'"cuda"', '"cpu"'),
+    (r"\.cuda\(\)", ".cpu()"),
+    (r"\.is_cuda\b", ".is_cpu"),
+]
+
+
+class _Loader(importlib.machinery.SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        """Compiles afresh. Rewritten bytecode must never reach the installation's `__pycache__`."""
+        source = REPLACED.get(fullname, self.get_source(fullname)) or ""
+        for pattern, replacement in REWRITES:
+            source = re.sub(pattern, replacement, source)
+        return compile(source, self.path, "exec", dont_inherit=True)
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["_host"] = extension
+        super().exec_module(module)
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if fullname not in REPLACED and not fullname.startswith(f"{PYTORCH}."):
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(fullname, path)
+        if spec is not None and spec.origin is not None and spec.origin.endswith(".py"):
+            spec.loader = _Loader(fullname, spec.origin)
+        return spec
+
+
+def locate() -> None:
+    """Make it importable: from `$LAYER_CONFORMANCE_PEERS`, else the environment, else the checkout."""
+    chosen = os.environ.get("LAYER_CONFORMANCE_PEERS")
+    folder = Path(chosen or Path(__file__).resolve().parents[3] / ".peers") / "transformer-engine"
+    installed = importlib.util.find_spec(PACKAGE) is not None
+    if (folder / PACKAGE).is_dir() and (chosen or not installed):
+        sys.path.insert(0, str(folder))
+    elif not installed:
+        raise UsageError(
+            f"transformer_engine_cpu needs Transformer Engine, which is neither installed nor in {folder}: "
+            "run `make peers` in a checkout, or `pip install transformer-engine==2.20.2 pydantic`"
+        )
+
+
+def import_layers() -> tuple[str, ModuleType]:
+    """Transformer Engine's version, and the module that holds its layers."""
+    if PACKAGE in sys.modules:
+        raise UsageError("transformer_engine_cpu needs a process that has not imported transformer_engine")
+    locate()
+    os.environ.update(ENVIRONMENT)
+    sys.modules[extension.extension.__name__] = extension.extension
+    sys.meta_path.insert(0, _Finder())
+    return importlib.metadata.version(PACKAGE), importlib.import_module(f"{PYTORCH}.module")
