@@ -1,0 +1,226 @@
+"""Checks the tensors of a GEMM and packs them as the `Problem` of gemm_problem.cuh."""
+
+import enum
+import functools
+import operator
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastimpl.kernels.groups import MAX_ROWS, NO_POINTERS, PerGroup, Splits, Tables, pack_per_group
+
+TILE_M = 128
+TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+_pack_sizes = struct.Struct("qqiiih??").pack
+
+
+class Layout(enum.IntEnum):
+    FPROP = 0
+    DGRAD = 1
+    WGRAD = 2
+
+
+class Store(enum.IntEnum):
+    """What a weight gradient does to its destination. Only ADD reads it.
+
+    FRESH is for new memory and OVERWRITE for a `main_grad`. They differ only when device splits turn out to
+    be bad: FRESH then writes NaN, while OVERWRITE, like ADD, writes nothing.
+    """
+
+    SKIP = 0
+    FRESH = 1
+    OVERWRITE = 2
+    ADD = 3
+
+
+class Matrices(NamedTuple):
+    """An operand: one matrix, or one of the same shape and strides for each group."""
+
+    lowest: Tensor  # The one at the lowest address.
+    rows: int
+    cols: int
+    ld: int
+    span: int  # Bytes from the lowest matrix to the highest.
+    aligned: bool  # Every row begins on a multiple of 16 bytes.
+    pointers: bytes
+
+
+class Destination(NamedTuple):
+    """Each group's C, and how it is written."""
+
+    pointers: bytes
+    stores: bytes
+
+
+class Problem(NamedTuple):
+    layout: Layout
+    a: Matrices
+    b: Matrices
+    m: int
+    n: int
+    k: int
+    row_tiles: int  # Over all groups; an upper bound if the splits are on the device.
+    packed: bytes
+    buffers: list[Tensor]
+
+    def tiles(self, tile_n: int) -> int:
+        return self.row_tiles * -(-self.n // tile_n)
+
+
+def takes(matrix: Tensor) -> bool:
+    """Whether the kernels can read this matrix, or stack of matrices, where it lies."""
+    return matrix.stride(-1) == 1 or matrix.shape[-1] == 1 or matrix.numel() == 0
+
+
+def describe(tensor: Tensor) -> str:
+    return f"{tensor.dtype} of shape {tuple(tensor.shape)} and strides {tensor.stride()} on {tensor.device}"
+
+
+def matrix(name: str, tensor: Tensor, tables: Tables) -> Matrices:
+    """One matrix that all groups share."""
+    if tensor.dim() != 2 or not takes(tensor) or tensor.device != tables.device:
+        raise ValueError(
+            f"{name} must be a matrix with contiguous rows on {tables.device}, not {describe(tensor)}"
+        )
+    rows, cols = tensor.shape
+    if max(rows, cols) > MAX_ROWS:
+        raise ValueError(f"{name} has shape {(rows, cols)}, and the kernels take sides up to {MAX_ROWS}")
+    pointer, ld = tensor.data_ptr(), tensor.stride(0)
+    tables.buffers.append(tensor)
+    aligned = (pointer | ld * tensor.element_size()) % 16 == 0
+    return Matrices(tensor, rows, cols, ld, 0, aligned, pack_per_group(0, pointer, 0))
+
+
+def matrices(name: str, tensors: PerGroup, count: int, tables: Tables) -> Matrices:
+    """One matrix for each of `count` groups."""
+    if isinstance(tensors, Tensor):
+        if tensors.dim() != 3:
+            check_count(name, 1, count)
+            return matrix(name, tensors, tables)
+        check_count(name, len(tensors), count)
+        one = matrix(name, tensors[0], tables)
+        step = tensors.stride(0) * tensors.element_size() if count > 1 else 0
+        aligned = one.aligned and step % 16 == 0
+        return Matrices(
+            tensors, one.rows, one.cols, one.ld, step * (count - 1), aligned, tables.pointers(tensors)
+        )
+    check_count(name, len(tensors), count)
+    one = matrix(name, tensors[0], tables)
+    pointers = alike_pointers(name, tensors)
+    tables.buffers += tensors
+    low = min(pointers)
+    aligned = one.aligned and functools.reduce(operator.or_, pointers) % 16 == 0
+    lowest = tensors[pointers.index(low)]
+    return Matrices(lowest, one.rows, one.cols, one.ld, max(pointers) - low, aligned, tables.values(pointers))
+
+
+def check_count(name: str, given: int, count: int) -> None:
+    if given != count:
+        raise ValueError(f"{name} is given for {given} groups, but there are {count}")
+
+
+def alike_pointers(name: str, tensors: Sequence[Tensor]) -> list[int]:
+    """The addresses of tensors that must differ in nothing else."""
+    first = tensors[0]
+    shape, strides, dtype, device = first.shape, first.stride(), first.dtype, first.device
+    for group, tensor in enumerate(tensors):
+        if (
+            tensor.shape != shape
+            or tensor.dtype is not dtype
+            or tensor.device != device
+            or (tensor.stride() != strides and not (tensor.is_contiguous() and first.is_contiguous()))
+        ):
+            raise ValueError(
+                f"{name} is {describe(tensor)} in group {group}, but {describe(first)} in group 0"
+            )
+    return [tensor.data_ptr() for tensor in tensors]
+
+
+def store_word(out: Tensor, mode: int, shape: tuple[int, ...], device: torch.device) -> int:
+    """The `Store` struct of gemm_problem.cuh for a C that must have `shape`, stacked or not."""
+    kind = TYPES.get(out.dtype)
+    if kind is None or out.shape != shape or out.device != device:
+        raise ValueError(f"out must be fp32, bf16 or fp16 of shape {shape} on {device}, not {describe(out)}")
+    if out.is_contiguous():
+        return shape[-1] << 8 | kind << 4 | mode
+    extent = 1
+    for stride, size in sorted(zip(out.stride(), shape, strict=True)):
+        if not takes(out) or (size > 1 and stride < extent):
+            raise ValueError(f"out must have contiguous rows that do not overlap, not {describe(out)}")
+        extent += stride * (size - 1)
+    return out.stride(-2) << 8 | kind << 4 | mode
+
+
+def shared_destination(out: Tensor, word: int, tables: Tables) -> Destination:
+    tables.buffers.append(out)
+    return Destination(pack_per_group(0, out.data_ptr(), 0), pack_per_group(0, word, 0))
+
+
+def _biases(bias: PerGroup, count: int, n: int, tables: Tables) -> tuple[bytes, int]:
+    if isinstance(bias, Tensor):
+        check_count("bias", len(bias) if bias.dim() == 2 else 1, count)
+        first = bias[0] if bias.dim() == 2 else bias
+        pointers = tables.pointers(bias) if count > 1 else tables.values([bias.data_ptr()])
+        tables.buffers.append(bias)
+    else:
+        check_count("bias", len(bias), count)
+        first = bias[0]
+        pointers = tables.values(alike_pointers("bias", bias))
+        tables.buffers += bias
+    kind = TYPES.get(first.dtype)
+    if kind is None or first.shape != (n,) or not first.is_contiguous() or first.device != tables.device:
+        raise ValueError(
+            f"bias must be {n} contiguous fp32, bf16 or fp16 values on {tables.device}, not {describe(first)}"
+        )
+    return pointers, kind
+
+
+def count_groups(splits: Splits | None, rows: int, device: torch.device) -> int:
+    if splits is None:
+        return 1
+    if splits.rows != rows:
+        raise ValueError(f"m_splits covers {splits.rows} rows, but the input has {rows}")
+    if splits.tensor is not None and splits.tensor.device != device:
+        raise ValueError(f"m_splits is on {splits.tensor.device}, but the input is on {device}")
+    return splits.count
+
+
+def cut_m(
+    layout: Layout,
+    a: Matrices,
+    b: Matrices,
+    n: int,
+    bias: PerGroup | None,
+    splits: Splits | None,
+    out: Tensor,
+    tables: Tables,
+) -> Problem:
+    """fprop or dgrad: the groups cut the rows of A and of `out`."""
+    m, k = a.rows, a.cols
+    c = shared_destination(out, store_word(out, Store.FRESH, (m, n), tables.device), tables)
+    count, row_tiles = (1, -(-m // TILE_M)) if splits is None else (splits.count, splits.tiles(TILE_M))
+    biases, bias_type = (NO_POINTERS, 0) if bias is None else _biases(bias, count, n, tables)
+    sizes = _pack_sizes(a.ld, b.ld, m, n, k, bias_type, a.aligned, b.aligned)
+    packed = b"".join((tables.splits(splits, m), a.pointers, b.pointers, *c, biases, sizes))
+    return Problem(layout, a, b, m, n, k, row_tiles, packed, tables.buffers)
+
+
+class Outer(NamedTuple):
+    """The two operands of a weight gradient, which is `m` x `n` and sums over `k` rows."""
+
+    a: Matrices
+    b: Matrices
+    m: int
+    n: int
+    k: int
+
+    def cut_k(self, splits: bytes, count: int, c: Destination, tables: Tables) -> Problem:
+        """wgrad: the groups cut K, and each has its own C."""
+        a, b, m, n, k = self
+        sizes = _pack_sizes(a.ld, b.ld, m, n, k, 0, a.aligned, b.aligned)
+        packed = b"".join((splits, a.pointers, b.pointers, *c, NO_POINTERS, sizes))
+        return Problem(Layout.WGRAD, a, b, m, n, k, count * -(-m // TILE_M), packed, tables.buffers)

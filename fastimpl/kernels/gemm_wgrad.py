@@ -1,0 +1,86 @@
+"""Where weight gradients go: the checks and the launches that the 16-bit, fp32 and FP8 kernels share."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from fastimpl.kernels import gemm_split_k
+from fastimpl.kernels.gemm_problem import (
+    Destination,
+    Outer,
+    Problem,
+    Store,
+    check_count,
+    shared_destination,
+    store_word,
+)
+from fastimpl.kernels.groups import Splits, Tables
+
+Outputs = Tensor | Sequence[Tensor | None]
+Modes = Store | Sequence[Store]
+
+
+def launch(
+    outer: Outer,
+    out: Outputs,
+    mode: Modes,
+    splits: Splits | None,
+    tables: Tables,
+    multiply: Callable[[Problem], None],
+) -> None:
+    count = 1 if splits is None else splits.count
+    if not isinstance(mode, Store):
+        check_count("mode", len(mode), count)
+    if not isinstance(out, Tensor):
+        check_count("out", len(out), count)
+        destinations = _listed(outer, out, [mode] * count if isinstance(mode, Store) else mode, tables)
+    elif splits is None:
+        _launch_dense(outer, out, mode if isinstance(mode, Store) else mode[0], tables, multiply)
+        return
+    else:
+        destinations = _stacked(outer, out, mode, count, tables)
+    for destination in destinations:
+        multiply(outer.cut_k(tables.splits(splits, outer.k), count, destination, tables))
+
+
+def _launch_dense(
+    outer: Outer, out: Tensor, mode: Store, tables: Tables, multiply: Callable[[Problem], None]
+) -> None:
+    m, n, k = outer.m, outer.n, outer.k
+    word = store_word(out, mode, (1, m, n) if out.dim() == 3 else (m, n), tables.device)
+    if mode is Store.SKIP:
+        return
+    rows = gemm_split_k.slice_rows(m, n, k)
+    if rows < k:
+        gemm_split_k.launch(outer, rows, out, word, tables, multiply)
+    else:
+        multiply(outer.cut_k(tables.splits(None, k), 1, shared_destination(out, word, tables), tables))
+
+
+def _stacked(outer: Outer, out: Tensor, mode: Modes, count: int, tables: Tables) -> list[Destination]:
+    shape = (outer.m, outer.n) if count == 1 and out.dim() == 2 else (count, outer.m, outer.n)
+    word = store_word(out, Store.SKIP, shape, tables.device)
+    modes = [mode] if isinstance(mode, Store) else mode
+    if not any(modes):
+        return []
+    return [Destination(tables.pointers(out), tables.values([word | each for each in modes]))]
+
+
+def _listed(
+    outer: Outer, out: Sequence[Tensor | None], modes: Sequence[Store], tables: Tables
+) -> list[Destination]:
+    """One destination, or more if tied experts share a tensor: they must take turns."""
+    shape, device = (outer.m, outer.n), tables.device
+    pointers, words = [0] * len(out), [0] * len(out)
+    for group, (tensor, mode) in enumerate(zip(out, modes, strict=True)):
+        if mode and tensor is not None:
+            pointers[group], words[group] = tensor.data_ptr(), store_word(tensor, mode, shape, device)
+            tables.buffers.append(tensor)
+    destinations = []
+    while any(words):
+        first = {pointer: group for group, pointer in reversed([*enumerate(pointers)]) if words[group]}
+        turn = [0] * len(out)
+        for group in first.values():
+            turn[group], words[group] = words[group], 0
+        destinations.append(Destination(tables.values(pointers), tables.values(turn)))
+    return destinations
