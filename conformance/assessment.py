@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from conformance.records import Record
-from conformance.results import BAD_OUTCOMES, Expected, Header, Run, local_name
+from conformance.results import BAD_OUTCOMES, RAISED, Expected, Header, Run, local_name
 
 _JUDGED = ("pass", "fail", "error", "known")
 
@@ -85,9 +85,14 @@ def assess(run: Run) -> Assessment:
 
 
 def repeat_command(header: Header, record: Record) -> str:
-    """The shell command that runs this record's case again, on its device."""
+    """The shell command that runs the case again on its device, without replacing the run's report."""
     words = ["conformance", "run", header.subject, "--case", record.case]
-    return shlex.join([*words, "--devices", local_name(record.device)])
+    device = local_name(record.device)
+    if not (device.startswith("cuda") and record.case in header.multi_device):
+        words += ["--devices", device]
+    if header.required and record.outcome == "fail" and RAISED in record.clauses:
+        words += ["--require", ",".join(header.required)]
+    return shlex.join([*words, "--out", "reports/repeat"])
 
 
 def count(number: int, noun: str) -> str:
@@ -141,7 +146,7 @@ def _stale(run: Run) -> list[Expected]:
         if any(entry.clause in r.clauses or r.outcome in ("error", "crash", "timeout") for r in records):
             return False
         return any(
-            entry.clause in r.checked or (r.outcome == "pass" and (entry.exact or entry.clause == "RUN-1"))
+            entry.clause in r.checked or (r.outcome == "pass" and (entry.exact or entry.clause == RAISED))
             for r in records
             if r.outcome in _JUDGED
         )
@@ -176,6 +181,8 @@ def _problems(run: Run, result: Assessment) -> list[str]:
         f"Stale expectation ({entry.name}): {entry.clause} holds in every case that it selects."
         for entry in result.stale
     ]
+    flaws = {entry.name: entry.unmatchable for entry in header.expectations if entry.unmatchable}
+    problems += [f"Expectation that can match no case ({name}): {flaw}." for name, flaw in flaws.items()]
     return problems
 
 

@@ -33,6 +33,8 @@ def to_plain(value: Any) -> Any:
         return float(value) if math.isfinite(value) else HUGE
     if isinstance(value, list | tuple):
         return [to_plain(item) for item in value]
+    if hasattr(value, "item"):  # a NumPy scalar
+        return to_plain(value.item())
     items = value if isinstance(value, dict) else vars(value)
     return {key: to_plain(item) for key, item in items.items()}
 

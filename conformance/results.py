@@ -19,6 +19,7 @@ MAX_FILE_BYTES = 1 << 30
 MAX_LINE_BYTES = 1 << 27  # the header lists every planned item
 
 BAD_OUTCOMES = ("fail", "error", "crash", "timeout")
+RAISED = "RUN-1"  # the clause that an exception breaks
 _RECORD_KEYS = ("case", "device", "outcome", "clauses")
 
 
@@ -44,6 +45,7 @@ class Expected:
     clause: str
     reason: str
     exact: bool = False  # it names whole case ids
+    unmatchable: str = ""  # why it can select no case at all, if so
 
 
 @dataclass
@@ -64,6 +66,7 @@ class Header:
     command: str = ""
     options: dict[str, Any] = field(default_factory=dict)  # what --resume starts from
     clauses: dict[str, str] = field(default_factory=dict)  # id -> title, as the contract then stood
+    multi_device: list[str] = field(default_factory=list)  # the cases that take all of a host's GPUs
     planned: list[tuple[str, str]] = field(default_factory=list)  # (case, device)
 
 
@@ -205,6 +208,7 @@ def _merged_header(headers: list[Header]) -> Header:
         versions={name: joined(h.versions.get(name, "") for h in headers) for name in names},
         started=min(h.started for h in headers),
         clauses={clause: title for h in headers for clause, title in h.clauses.items()},
+        multi_device=sorted({case for h in headers for case in h.multi_device}),
         planned=list(dict.fromkeys(item for h in headers for item in h.planned)),
     )
 

@@ -1,0 +1,63 @@
+"""The `conformance` command. A command's module is imported only when that command is asked for."""
+
+import importlib
+import sys
+from typing import Any
+
+import click
+
+from conformance.errors import UsageError
+from conformance.versions import VERSION
+
+# name: (module that defines the click command `command`, or "module:attribute"; its line in --help)
+# A command raises UsageError for status 2, and SystemExit for any other status but 0.
+COMMANDS = {
+    "run": ("conformance.cli.run", "Check a subject against the contract."),
+    "list": ("conformance.cli.listing", "List the cases of a level, or the clauses."),
+    "report": ("conformance.cli.report", "Summarise a run, or merge several, and write the report."),
+    "diff": ("conformance.cli.diff", "Say what changed between two runs."),
+    "expect": ("conformance.cli.expect", "Write a first expectations file from a run."),
+    "doctor": ("conformance.cli.doctor", "Say what this machine can run, and what is missing."),
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        module, _, attribute = COMMANDS[cmd_name][0].partition(":")
+        return getattr(importlib.import_module(module), attribute or "command")
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            message = error.format_message()
+        except UsageError as error:
+            message = str(error)
+        except OSError as error:
+            if isinstance(error, BrokenPipeError):
+                raise  # click ends quietly when a pager has closed
+            message = str(error)
+        line = " ".join("".join(c if c.isprintable() else " " for c in message).split())
+        click.echo(f"conformance: {line}", err=True)
+        sys.exit(2)
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
+@click.version_option(VERSION)
+def main() -> None:
+    """The executable contract for fused training layers.
+
+    Exit status: 0 conforms; 1 does not, or nothing was checked, or a planned case has no record; 2 the
+    command could not run.
+    """

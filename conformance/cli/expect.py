@@ -1,0 +1,32 @@
+"""`conformance expect`."""
+
+from pathlib import Path
+
+import click
+
+from conformance import results
+from conformance.assessment import count
+from conformance.draft import draft
+from conformance.errors import UsageError
+
+
+@click.command("expect")
+@click.argument("runs", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="RUN...")
+@click.option(
+    "--out", type=click.Path(path_type=Path), metavar="FILE", help="A new file. Default: standard output."
+)
+def command(runs: tuple[Path, ...], out: Path | None) -> None:
+    """Write an expectations file that covers the failures of RUN, for `conformance run --expect`."""
+    run = results.merge([results.read(path) for path in runs])
+    text, entries = draft(run)
+    if out is None:
+        click.echo(text.encode(), nl=False)
+    else:
+        try:
+            with out.open("x", encoding="utf-8") as file:
+                file.write(text)
+        except OSError as error:
+            raise UsageError(f"cannot create {out}: {error.strerror}") from error
+        click.echo(f"Wrote {out}, with {count(entries, '[[known]] table')}. Give each its reason.", err=True)
+    if fatal := sum(record.outcome in ("crash", "timeout") for record in run.records):
+        click.echo(f"Left out {count(fatal, 'case')}: a crash or a timeout cannot be expected.", err=True)

@@ -1,0 +1,35 @@
+"""`conformance list`."""
+
+import textwrap
+
+import click
+
+from conformance.cases import LAYERS, LEVELS
+from conformance.cases.case import OPTIONS, spell
+from conformance.contract import CLAUSES
+from conformance.runner.selection import select
+
+
+@click.command("list")
+@click.argument("what", type=click.Choice(["cases", "clauses", "options"]), default="cases")
+@click.option("--level", type=click.Choice(LEVELS), default="quick", show_default=True, help="Whose cases.")
+@click.option("-k", "keyword", default="", metavar="EXPR", help="Only cases whose id matches, as in pytest.")
+def command(what: str, level: str, keyword: str) -> None:
+    """List the ids of a level's cases, one per line; or the clauses; or the options that an id can spell."""
+    if what == "clauses":
+        for clause in CLAUSES.values():
+            _paragraph(f"{clause.id}  {clause.title} ({', '.join(clause.kinds)})", clause.text)
+    elif what == "options":
+        for name, option in OPTIONS.items():
+            values = ", ".join(option.metadata["choices"])
+            layers = [layer for layer in LAYERS if layer in option.metadata["layers"]]
+            only = "" if len(layers) == len(LAYERS) else f" For {', '.join(layers)}."
+            text = option.metadata["about"] + (f" Values: {values}." if values else "") + only
+            _paragraph(f"{name}  (default {spell(option.default)})", text)
+    else:
+        click.echo("".join(f"{case.id}\n" for case in select(level, keyword)), nl=False)
+
+
+def _paragraph(title: str, text: str) -> None:
+    click.secho(title, bold=True)
+    click.echo(textwrap.fill(text, 100, initial_indent="    ", subsequent_indent="    "))

@@ -1,0 +1,44 @@
+"""`conformance report`."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from conformance import results
+from conformance.assessment import assess
+from conformance.cli.summary import print_summary
+from conformance.errors import UsageError
+from conformance.runner import folder
+
+_MERGED = Path("reports/merged")
+
+
+@click.command("report")
+@click.argument("runs", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="RUN...")
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help=f"Where to write. Default: the run's own folder, or {_MERGED} for several.",
+)
+def command(runs: tuple[Path, ...], out: Path | None) -> None:
+    """Summarise RUN (a folder or its results.jsonl) and write its report. Several runs are merged.
+
+    The exit status is the run's.
+    """
+    files = [path / results.FILE_NAME if path.is_dir() else path for path in runs]
+    run = results.merge([results.read(file) for file in files])
+    target = out or (files[0].parent if len(files) == 1 else _MERGED)
+    is_input = (target / results.FILE_NAME).resolve() in [file.resolve() for file in files]
+    if is_input and len(files) > 1:
+        raise UsageError(f"merging into {target} would replace one of the runs; choose another --out")
+    with folder.claimed(target):
+        if not is_input:
+            if len(files) == 1 and not out and (target / results.FILE_NAME).exists():
+                raise UsageError(f"{target} holds another run's report; choose a folder with --out")
+            folder.begin(run, target)
+        folder.write_reports(run, target)
+    assessment = assess(run)
+    print_summary(run, assessment, target / "index.html")
+    sys.exit(assessment.exit_status)

@@ -1,0 +1,122 @@
+"""`conformance run`."""
+
+import dataclasses
+import math
+import re
+import shlex
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from conformance.assessment import assess
+from conformance.cases import LEVELS
+from conformance.cli.progress import Progress
+from conformance.cli.summary import print_summary
+from conformance.runner.settings import Settings
+
+DEFAULT_OUT = Path("reports/latest")
+
+
+def _comma_list(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    names = [name.strip() for value in values for name in value.split(",") if name.strip()]
+    if values and not names:
+        raise click.BadParameter("the list is empty")
+    return names
+
+
+def _shard(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple[int, int] | None:
+    if value is None:
+        return None
+    match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", value)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise click.BadParameter(f"{value!r} is not I/N with I from 1 to N")
+    return int(match[1]), int(match[2])
+
+
+def _seconds(ctx: click.Context, param: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not (math.isfinite(value) and 0 < value <= 1e6):
+        raise click.BadParameter("give a positive number of seconds, up to a million")
+    return value
+
+
+@click.command("run")
+@click.argument("subject", default="fastimpl")
+@click.option(
+    "--level", type=click.Choice(list(LEVELS)), default="quick", show_default=True, help="How much to check."
+)
+@click.option("-k", "keyword", default="", metavar="EXPR", help="Only cases whose id matches, as in pytest.")
+@click.option(
+    "--case", "cases", multiple=True, metavar="ID", help="This case, whether or not a level holds it."
+)
+@click.option(
+    "--devices",
+    multiple=True,
+    metavar="LIST",
+    callback=_comma_list,
+    help="cuda:N, sim:sm_80, sim:sm_90a or cpu. Default: every visible GPU, else the simulator or the CPU.",
+)
+@click.option("--each", is_flag=True, help="Run every case on every device, and compare their bits.")
+@click.option(
+    "--expect", multiple=True, metavar="FILE", help="Known failures: a TOML file, or a shipped file's name."
+)
+@click.option(
+    "--require",
+    multiple=True,
+    metavar="LIST",
+    callback=_comma_list,
+    help="Clauses or layers that must be supported.",
+)
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path),
+    default=DEFAULT_OUT,
+    show_default=True,
+    metavar="DIR",
+    help="Where to write.",
+)
+@click.option("--resume", is_flag=True, help="Continue the run in --out, with its options.")
+@click.option("--shard", metavar="I/N", callback=_shard, help="Only the I-th of N parts, counted from 1.")
+@click.option("--host", "hosts", multiple=True, metavar="SPEC", help="ssh=HOST, socket=HOST:PORT or local.")
+@click.option(
+    "--workers",
+    type=click.IntRange(1, 256),
+    metavar="N",
+    help="Processes per host for the CPU and simulated devices.",
+)
+@click.option(
+    "--timeout",
+    type=float,
+    callback=_seconds,
+    metavar="SECONDS",
+    help="Per case. Default: 300, or 1800 at full.",
+)
+@click.pass_context
+def command(ctx: click.Context, out: Path, resume: bool, **options: Any) -> None:
+    """Check SUBJECT against the contract, and write index.html, junit.xml and results.jsonl.
+
+    SUBJECT is fastimpl (the default), refimpl, transformer_engine, transformer_engine_cpu, torch_nn, an
+    importable module, or a path to a .py file. --case, --expect and --host can be repeated.
+    """
+    from conformance.runner.run import execute, saved_settings  # pytest is slow to import for --help
+
+    options |= {name: list(options[name]) for name in ("cases", "expect", "hosts")}
+    settings = Settings(**options)
+    if resume and (saved := saved_settings(out)):
+        given = {
+            n: v for n, v in options.items() if ctx.get_parameter_source(n) is not ParameterSource.DEFAULT
+        }
+        settings = dataclasses.replace(saved, **given)
+    # A CI system that cancels a job sends SIGTERM. It gets a report too.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with Progress() as progress:
+            run = execute(settings, out, progress, shlex.join(["conformance", *sys.argv[1:]]), resume)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assessment = assess(run)
+    print_summary(run, assessment, out / "index.html")
+    sys.exit(assessment.exit_status)

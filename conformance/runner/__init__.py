@@ -1,0 +1,10 @@
+"""Runs cases in worker processes, as a pair of pytest plugins on xdist.
+
+The controlling process never imports torch or the subject. `run.execute` is the way in:
+
+    probe       asks a short-lived process on each host about the subject and the devices
+    planning    picks the cases, gives each a device, and lays out the workers
+    controller  the plugin that starts, watches and replaces workers; `scheduler` feeds them
+    worker      the plugin inside a worker; `backend` is its only door to torch
+    folder      the output folder
+"""

@@ -1,0 +1,219 @@
+"""The pytest plugin of the controlling process: starts workers, times cases, and accounts for deaths."""
+
+import contextlib
+import json
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+from xdist.workermanage import WorkerController
+
+from conformance.errors import UsageError
+from conformance.plain_data import from_plain, to_plain
+from conformance.records import Record
+from conformance.runner import settings as defaults
+from conformance.runner.hosts import PYTEST_ENVIRONMENT, Ending, Process
+from conformance.runner.planning import Phase, Slot
+from conformance.runner.scheduler import DeviceScheduling
+from conformance.runner.settings import Settings
+from conformance.runner.worker import Job
+
+_FAILED_STARTS = 3  # in a row, before a slot is given up
+
+# pytest's own plugins that would print, write to the disk, capture output or keep something per item.
+_UNWANTED_PLUGINS = (
+    "terminal cacheprovider stepwise capture logging warnings faulthandler tmpdir junitxml "
+    "unraisableexception threadexception subtests"
+)
+
+
+@dataclass
+class _Worker:
+    slot: Slot
+    process: Process
+    deadline: float | None
+    running: int | None = None  # the item's index
+    overdue: int | None = None  # the item that was running when the worker was killed for its time
+
+
+def run_phase(
+    phase: Phase, settings: Settings, on_record: Callable[[Record], None], warn: Callable[[str], None]
+) -> None:
+    """An interrupt, or an error in `on_record`, is raised once the workers are gone."""
+    controller = Controller(phase, settings, on_record, warn)
+    arguments = ["-c", os.devnull, "--rootdir", os.sep, "--noconftest", "--assert=plain", "--dist=load"]
+    arguments += ["-p", "xdist.plugin", "-p", "conformance.runner.worker"]
+    arguments += [f"-pno:{name}" for name in _UNWANTED_PLUGINS.split()]
+    arguments += [f"--px={host.gateway}" for host in {slot.host for slot in phase.slots} if host.name]
+    arguments += [f"--tx={slot.host.worker_spec}//slot={number}" for number, slot in enumerate(phase.slots)]
+    with _environment(PYTEST_ENVIRONMENT):
+        status = pytest.main(arguments, plugins=[controller])
+    if controller.stopped_by:
+        raise controller.stopped_by
+    if status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+        raise UsageError(f"pytest could not run the cases (its exit status was {int(status)})")
+
+
+@contextlib.contextmanager
+def _environment(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+class Controller:
+    def __init__(
+        self,
+        phase: Phase,
+        settings: Settings,
+        on_record: Callable[[Record], None],
+        warn: Callable[[str], None],
+    ) -> None:
+        self.stopped_by: BaseException | None = None
+        self._phase, self._settings, self._on_record, self._warn = phase, settings, on_record, warn
+        self._scheduler = DeviceScheduling(phase.items)
+        self._workers: dict[WorkerController, _Worker] = {}
+        self._processes: list[Process] = []
+        self._failed_starts: Counter[Slot] = Counter()
+        self._finished = threading.Event()
+
+    def pytest_xdist_make_scheduler(self) -> Any:
+        return self._scheduler
+
+    def pytest_sessionstart(self) -> None:
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def pytest_configure_node(self, node: WorkerController) -> None:
+        spec = node.gateway.spec
+        slot = self._phase.slots[int(spec.slot)]
+        process = Process(node.gateway, node.nodemanager.group[spec.via] if spec.via else None)
+        self._processes.append(process)
+        self._workers[node] = _Worker(slot, process, time.monotonic() + self._settings.start_seconds)
+        self._scheduler.pin(node, slot.devices)
+        # xdist replaces every worker that dies. One that has nothing to do is spared importing torch.
+        wanted = self._failed_starts[slot] < _FAILED_STARTS and self._scheduler.has_work(slot.devices)
+        items = self._phase.items if wanted else []
+        job = Job(
+            defaults.BACKEND,
+            self._settings.subject,
+            items,
+            slot.devices[0],
+            slot.gpus,
+            bool(self._settings.require),
+        )
+        node.workerinput["conformance"] = json.dumps(to_plain(job))
+        # xdist would give any popen worker this process's import path, even one on another host.
+        spec.popen = None
+
+    def pytest_xdist_node_collection_finished(self, node: WorkerController, ids: Sequence[str]) -> None:
+        self._workers[node].deadline = None
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        worker = self._workers[self._scheduler.holder(int(nodeid))]
+        worker.running, worker.deadline = int(nodeid), time.monotonic() + self._settings.case_seconds
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        self._settle(report.node, int(report.nodeid), _record_of(report))
+
+    def _settle(self, node: WorkerController, index: int, record: Record) -> None:
+        worker = self._workers[node]
+        worker.running = worker.deadline = None
+        self._failed_starts[worker.slot] = 0
+        self._scheduler.settle(node, index)
+        record.case, record.device = self._phase.items[index]
+        self._on_record(record)
+
+    def _watch(self) -> None:
+        while not self._finished.wait(0.1):
+            for worker in list(self._workers.values()):
+                running, deadline = worker.running, worker.deadline
+                if deadline is not None and time.monotonic() > deadline:
+                    worker.overdue, worker.deadline = -1 if running is None else running, None
+                    worker.process.end("hung")
+
+    def pytest_testnodedown(self, node: WorkerController, error: object) -> None:
+        worker = self._workers[node]
+        if error:
+            self._account_for_death(node, worker)
+        del self._workers[node]
+
+    def _account_for_death(self, node: WorkerController, worker: _Worker) -> None:
+        ending, spec = worker.process.end("dead"), node.gateway.spec
+        spec.popen = True  # the replacement is made from this spec
+        host_lost = bool(spec.via) and not node.nodemanager.group[spec.via].hasreceiver()
+        if worker.running is None:
+            self._failed_starts[worker.slot] += 1
+        elif not host_lost and worker.overdue in (None, worker.running):
+            self._settle(node, worker.running, self._obituary(worker, ending))
+        self._scheduler.release(node)
+        if host_lost:
+            spec.via = None  # xdist insists on a replacement, so it gets an idle one here
+            self._give_up(worker.slot, f"the connection to {worker.slot.host.name} was lost")
+        elif self._failed_starts[worker.slot] == _FAILED_STARTS:
+            last = ending.last_words.rpartition("\n")[2]
+            self._give_up(
+                worker.slot, f"{_FAILED_STARTS} workers failed to start; the last {ending.cause}: {last}"
+            )
+        elif self._failed_starts[worker.slot] > _FAILED_STARTS:
+            raise UsageError(f"workers cannot start; the last {ending.cause}: {ending.last_words}")
+
+    def _obituary(self, worker: _Worker, ending: Ending) -> Record:
+        if worker.overdue is None:
+            record = Record("", "", "crash", message=f"the worker {ending.cause}")
+        else:
+            limit = self._settings.case_seconds
+            record = Record(
+                "", "", "timeout", message=f"no result after {limit:g} s (see --timeout)", seconds=limit
+            )
+        record.message = f"{record.message}\n{ending.last_words}".strip()
+        return record
+
+    def _give_up(self, slot: Slot, reason: str) -> None:
+        self._failed_starts[slot] = _FAILED_STARTS
+        self._warn(f"gave up a worker for {', '.join(slot.devices)}: {reason}")
+        # A worker that has been told to finish will not come back for these items.
+        serving = [w.slot for node, w in self._workers.items() if not node.shutting_down]
+        served = {d for s in serving if self._failed_starts[s] < _FAILED_STARTS for d in s.devices}
+        for device in set(slot.devices) - served:
+            self._scheduler.abandon(device)
+
+    def pytest_keyboard_interrupt(self) -> None:
+        self.stopped_by = KeyboardInterrupt()
+
+    def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> bool:
+        self.stopped_by = self.stopped_by or excinfo.value
+        return True
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+        self._finished.set()
+        for worker in self._workers.values():
+            worker.process.end("unwanted")
+        try:
+            self._save_reports_in_flight(session)
+            return (yield)  # xdist lets the workers that finished exit by themselves
+        finally:
+            for process in self._processes:
+                process.end("unwanted")
+
+    def _save_reports_in_flight(self, session: pytest.Session) -> None:
+        distributor: Any = session.config.pluginmanager.getplugin("dsession")
+        while not distributor.queue.empty():
+            event, details = distributor.queue.get()
+            if event == "testreport":
+                with contextlib.suppress(UsageError):  # the run is ending already, with its own reason
+                    self._settle(details["node"], int(details["rep"].nodeid), _record_of(details["rep"]))
+
+
+def _record_of(report: pytest.TestReport) -> Record:
+    return from_plain(Record, json.loads(str(dict(report.user_properties)["record"])))

@@ -1,0 +1,141 @@
+"""Hosts, and the controller's handle on a process that runs on one."""
+
+import re
+import signal
+import sys
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+import execnet
+
+from conformance.errors import UsageError
+from conformance.runner import process
+
+# What execnet raises when the other side has gone.
+LOST = (OSError, EOFError, execnet.RemoteError)
+
+_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+PYTEST_ENVIRONMENT = {"PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+
+_ISOLATE = """
+import sys
+sys.path[:] = channel.receive() or sys.path
+from conformance.runner.process import isolate
+channel.send(isolate())
+"""
+_REAP = """
+from conformance.runner.process import reap_on_request
+reap_on_request(channel, *channel.receive())
+"""
+
+
+@dataclass(frozen=True)
+class Host:
+    """This machine, or a gateway. Workers are the gateway's children, so their crashes do not end it."""
+
+    name: str = ""  # empty for this machine
+    gateway: str = ""
+
+    @property
+    def worker_spec(self) -> str:
+        environment = _ENVIRONMENT | PYTEST_ENVIRONMENT
+        parts = ["popen", *(f"env:{name}={value}" for name, value in environment.items())]
+        return "//".join([*parts, f"via={self.name}"] if self.name else parts)
+
+    def label(self, device: str) -> str:
+        return f"{device}@{self.name}" if self.name else device
+
+
+def parse_hosts(specs: list[str]) -> list[Host]:
+    hosts = [_parse_host(spec) for spec in specs] or [Host()]
+    names = [host.name for host in hosts]
+    for name in names:
+        if names.count(name) > 1:
+            raise UsageError(f"--host names {name or 'local'} twice; tell them apart with //id=NAME")
+    return hosts
+
+
+def _parse_host(text: str) -> Host:
+    if text == "local":
+        return Host()
+    try:
+        spec = execnet.XSpec(text)
+        address = spec.ssh or spec.socket
+    except (ValueError, AttributeError, IndexError):
+        address = None
+    if not isinstance(address, str) or not address.strip():
+        raise UsageError(f"--host {text!r}: expected ssh=HOST, socket=HOST:PORT or local")
+    name = spec.id if isinstance(spec.id, str) else address.split()[-1].rpartition("@")[2]
+    name = re.sub(r"[^\w.:-]", "-", name) or "host"
+    parts = [part for part in text.split("//") if part.partition("=")[0] not in ("id", "execmodel")]
+    # The gateway relays for several workers at once, which takes threads.
+    return Host(name, "//".join([*parts, f"id={name}", "execmodel=thread"]))
+
+
+def import_path() -> list[str]:
+    """The controller's import path, made to hold this package even where it was never installed."""
+    root = str(Path(__file__).parents[2])
+    return list(dict.fromkeys([*sys.path, root]))
+
+
+@dataclass
+class Ending:
+    status: int | None
+    output: str
+
+    @property
+    def cause(self) -> str:
+        if self.status is None:
+            return "was lost"
+        if self.status >= 0:
+            return f"exited with status {self.status}"
+        if self.status == -signal.SIGKILL:
+            return "was killed (SIGKILL), which is what the system does when memory runs out"
+        names = {number.value: number.name for number in signal.Signals}
+        return f"died of {names.get(-self.status, f'signal {-self.status}')}"
+
+    @property
+    def last_words(self) -> str:
+        """The end of the output, without the part of a stack dump that is only the runner's own frames."""
+        lines = self.output.splitlines()
+        ours = re.compile(
+            r'\s+File ".*(conformance/runner/|pluggy/|_pytest/|xdist/|execnet/|<string>)|Extension mod'
+        )
+        return "\n".join([line[:300] for line in lines if line.strip() and not ours.match(line)][-40:])
+
+
+class Process:
+    """A new gateway's process, from before it imports the subject until it and its children are gone."""
+
+    def __init__(self, gateway: execnet.Gateway, via: execnet.Gateway | None) -> None:
+        channel = gateway.remote_exec(_ISOLATE)
+        channel.send(None if via else import_path())
+        self._identity = channel.receive()
+        channel.waitclose()
+        self._reaper = via.remote_exec(_REAP) if via else None
+        if self._reaper:
+            self._reaper.send(self._identity)
+        self._lock = threading.Lock()
+        self._ending: Ending | None = None
+
+    def end(self, state: str) -> Ending:
+        """See `process.reap`. Later calls repeat the first one's answer."""
+        with self._lock:
+            if self._ending is None:
+                self._ending = Ending(*self._reap(state))
+            return self._ending
+
+    def _reap(self, state: str) -> tuple[int | None, str]:
+        if self._reaper is None:
+            pid, log = self._identity
+            return process.reap(pid, log, state)
+        try:
+            self._reaper.send(state)
+            return self._reaper.receive(timeout=30)
+        except LOST:
+            return None, ""

@@ -1,0 +1,168 @@
+"""One run, from its settings to its folder."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Protocol
+
+from conformance import cases, expectations, results
+from conformance.contract import CLAUSES
+from conformance.devices import parse_device
+from conformance.errors import UsageError
+from conformance.plain_data import Mismatch, from_plain, to_plain
+from conformance.records import Record
+from conformance.results import RAISED, Header, Run
+from conformance.runner import folder, planning
+from conformance.runner.controller import run_phase
+from conformance.runner.hosts import Host, parse_hosts
+from conformance.runner.probe import Description, probe
+from conformance.runner.selection import select
+from conformance.runner.settings import Settings
+
+
+class Listener(Protocol):
+    def begin(self, run: Run, workers: int) -> None: ...
+
+    def record(self, record: Record) -> None: ...
+
+    def warn(self, message: str) -> None: ...
+
+
+def execute(
+    settings: Settings, out: Path, listener: Listener, command: str = "", resume: bool = False
+) -> Run:
+    """Runs the cases and writes the three files. After Ctrl-C it returns the run as far as it got."""
+    _check_required(settings.require)
+    for device in settings.devices:
+        parse_device(device)
+    selected = select(settings.level, settings.keyword, settings.cases)
+    entries = [entry for name in dict.fromkeys(settings.expect) for entry in expectations.load(name)]
+    hosts = parse_hosts(settings.hosts)
+    with folder.claimed(out):
+        described = probe(hosts, settings)
+        run = Run(_header(settings, selected, described, command))
+        run.header.expectations = expectations.describe(entries, selected)
+        recorder = _Recorder(run, selected, entries, out, listener)
+        if resume and (earlier := _earlier_run(out)):
+            recorder.take_over(earlier)
+        folder.begin(run, out)
+        phases = planning.phases(run.unfinished(), set(run.header.multi_device), described, settings)
+        try:
+            listener.begin(run, max((len(phase.slots) for phase in phases), default=0))
+            for phase in phases:
+                run_phase(phase, settings, recorder.add, listener.warn)
+        except KeyboardInterrupt:
+            listener.warn(f"interrupted; `conformance run --resume --out {out}` runs the rest")
+            run = results.read(out)  # the interrupt may have fallen between memory and the file
+        except folder.WriteFailed as failure:
+            raise folder.rescue(run, failure) from failure
+        folder.write_reports(run, out)
+    return run
+
+
+def saved_settings(out: Path) -> Settings | None:
+    """The settings of the run that --resume would continue."""
+    earlier = _earlier_run(out)
+    try:
+        return from_plain(Settings, earlier.header.options) if earlier else None
+    except Mismatch as error:
+        raise UsageError(f"{out / results.FILE_NAME}, line 1: options.{error}") from error
+
+
+def _earlier_run(out: Path) -> Run | None:
+    return results.read(out) if (out / results.FILE_NAME).exists() else None
+
+
+def _check_required(names: Sequence[str]) -> None:
+    for name in names:
+        if name not in CLAUSES and name not in cases.LAYERS:
+            raise UsageError(
+                f"--require {name!r} is neither a layer ({', '.join(cases.LAYERS)}) "
+                "nor a clause (see `conformance list clauses`)"
+            )
+
+
+def _header(
+    settings: Settings, selected: Sequence[cases.Case], hosts: dict[Host, Description], command: str
+) -> Header:
+    first = next(iter(hosts.values()))
+    versions = dict(first.versions)
+    for host, description in hosts.items():
+        differing = {name: v for name, v in description.versions.items() if first.versions.get(name) != v}
+        if "layer-conformance" in differing:
+            raise UsageError(f"{host.name or 'this machine'} has another release of layer-conformance")
+        versions |= {f"{name}@{host.name or 'local'}": version for name, version in differing.items()}
+    devices = planning.name_devices(hosts)
+    return Header(
+        subject=settings.subject,
+        note=first.note,
+        claims=first.claims,
+        level=settings.level,
+        selection=settings.selection,
+        shards=[settings.shard] if settings.shard else [],
+        each=settings.each,
+        required=settings.require,
+        devices=[device for infos in devices.values() for device in infos],
+        versions=versions,
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        command=command,
+        options=to_plain(settings),
+        clauses={clause.id: clause.title for clause in CLAUSES.values()},
+        multi_device=[case.id for case in selected if planning.needs_several_devices(case)],
+        planned=planning.assign(selected, devices, settings),
+    )
+
+
+class _Recorder:
+    """Completes each worker's record with what only the controller knows, and stores it."""
+
+    def __init__(
+        self,
+        run: Run,
+        selected: Sequence[cases.Case],
+        entries: Sequence[expectations.Entry],
+        out: Path,
+        listener: Listener,
+    ) -> None:
+        self._run, self._entries, self._out, self._listener = run, entries, out, listener
+        self._cases = {case.id: case for case in selected}
+        self._simulated = {device.name for device in run.header.devices if device.simulated}
+
+    def add(self, record: Record) -> None:
+        case = self._cases[record.case]
+        record.layer, record.size = case.layer, record.size or case.size
+        record.simulated |= record.device in self._simulated
+        if record.outcome == "unsupported":
+            self._apply_requirements(record)
+        expectations.apply(self._entries, case, record)
+        self._run.records.append(record)
+        folder.add(record, self._out)
+        self._listener.record(record)
+
+    def _apply_requirements(self, record: Record) -> None:
+        """`checked` arrives holding the clauses that the case would have checked."""
+        missed = [
+            name for name in self._run.header.required if name == record.layer or name in record.checked
+        ]
+        record.checked = {}
+        if missed:
+            record.outcome, record.clauses = "fail", [RAISED]
+            record.message = f"unsupported, but --require asks for {', '.join(missed)}: {record.message}"
+
+    def take_over(self, earlier: Run) -> None:
+        old, new = earlier.header, self._run.header
+        for what, same in {
+            "subject": old.subject == new.subject,
+            "cases or devices": sorted(old.planned) == sorted(new.planned),
+            "--require": old.required == new.required,
+            "versions": old.versions == new.versions,
+        }.items():
+            if not same:
+                raise UsageError(
+                    f"cannot resume: the run in {self._out} differs in its {what}; it was: {old.command}"
+                )
+        new.started, new.command = old.started, old.command
+        planned = set(new.planned)
+        self._run.records = [record for record in earlier.records if (record.case, record.device) in planned]
+        for record in self._run.records:
+            expectations.apply(self._entries, self._cases[record.case], record)

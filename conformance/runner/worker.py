@@ -1,0 +1,99 @@
+"""The pytest plugin inside a worker: one test item per (case, device), and one report per item."""
+
+import importlib
+import json
+import os
+import traceback
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+
+from conformance.plain_data import from_plain, to_plain
+from conformance.records import Record
+from conformance.results import RAISED, local_name
+from conformance.runner import process
+
+
+@dataclass
+class Job:
+    backend: str
+    subject: str
+    items: list[tuple[str, str]]  # all of the phase, since xdist names an item by its index
+    device: str  # the one to set up before the subject is imported
+    gpus: list[int]  # counted among those that the host's CUDA_VISIBLE_DEVICES leaves
+    trace_clauses: bool  # find out what an unsupported case would have checked
+
+
+class CaseItem(pytest.Item):
+    def runtest(self) -> None:
+        raise NotImplementedError("`pytest_runtest_protocol` runs the case")
+
+
+def visible_gpus(gpus: list[int], inherited: str | None) -> str:
+    """The CUDA_VISIBLE_DEVICES that leaves just `gpus` of those that `inherited` left."""
+    names = inherited.split(",") if inherited else None
+    return ",".join(names[gpu].strip() if names else str(gpu) for gpu in gpus)
+
+
+def _enter(device: str) -> str:
+    """Publishes the run's name for the device, and returns this process's: a pinned GPU is cuda:0."""
+    os.environ["CONFORMANCE_DEVICE"] = device
+    return "cuda:0" if device.startswith("cuda") else local_name(device)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if job := getattr(config, "workerinput", {}).get("conformance"):
+        config.pluginmanager.register(Worker(from_plain(Job, json.loads(job))))
+
+
+class Worker:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.bench: Any = None
+        # CUDA reads this once, when it starts, and nothing here has imported torch yet.
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus(job.gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> bool:
+        if self.job.items:
+            self._load()
+        session.items = [
+            CaseItem.from_parent(session, name=case, nodeid=str(index))
+            for index, (case, _) in enumerate(self.job.items)
+        ]
+        session.testscollected = len(session.items)
+        session.config.hook.pytest_collection_finish(session=session)
+        return True
+
+    def _load(self) -> None:
+        try:
+            backend = importlib.import_module(self.job.backend)
+            self.bench = backend.Bench(self.job.subject, _enter(self.job.device), self.job.trace_clauses)
+        except BaseException:
+            # The controller treats every failure to start alike: it reads the output and tries again.
+            traceback.print_exc()
+            os._exit(1)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
+        """Cases have no fixtures, so pytest's set-up and tear-down reports would only triple the traffic."""
+        hook, location = item.config.hook, ("", None, item.name)
+        process.forget_output()
+        hook.pytest_runtest_logstart(nodeid=item.nodeid, location=location)
+        record, healthy = self._run(*self.job.items[int(item.nodeid)])
+        properties: list[tuple[str, object]] = [("record", json.dumps(to_plain(record)))]
+        report = pytest.TestReport(
+            item.nodeid, location, {}, "passed", None, "call", user_properties=properties
+        )
+        hook.pytest_runtest_logreport(report=report)
+        if not healthy:
+            os._exit(0)  # the report is already in the pipe, and xdist replaces a worker that vanishes
+        return True
+
+    def _run(self, case: str, device: str) -> tuple[Record, bool]:
+        try:
+            return self.bench.run(case, _enter(device))
+        except BaseException as error:
+            message = f"{type(error).__name__}: {error}\n{traceback.format_exc(-8)}"
+            return Record(case, device, "error", [RAISED], message=message), False
