@@ -35,14 +35,14 @@ def test_one_compilation_gives_ptx_cubin_and_report(source):
 def test_the_report_shows_a_stack_and_shared_memory():
     text = """template <int N> __global__ void pick(float* x, int i) {
       __shared__ float seen[N];
-      volatile float mine[N];
+      float mine[N];
       for (int j = 0; j < N; ++j) mine[j] = x[j * i];
       seen[threadIdx.x] = mine[i];
       __syncthreads();
       x[0] = seen[i];
     }"""
-    binary = Kernel(text, "pick<64>").compile("sm_80")
-    assert (binary.stack, binary.static_shared) == (256, 256)
+    binary = Kernel(text, "pick<256>").compile("sm_80")
+    assert (binary.stack, binary.static_shared) == (1024, 1024)
 
 
 def test_a_changed_header_is_compiled_again(source):
