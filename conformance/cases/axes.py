@@ -1,0 +1,84 @@
+"""The values of each option that the levels cover, and the groups of options whose pairs they cover."""
+
+from typing import Any
+
+from conformance.cases.case import OPTIONS, Case, options_of
+
+# Sizes: 1, primes, a tile plus or minus 1, 64 but not 128, and multiples of 8 and 16, which switch kernels.
+_NUMBERS: dict[str, list[Any]] = {
+    "rows": [32, 0, 1, 7, 33, 64, 127, 129, 272],
+    "width": [64, 1, 13, 24, 65, 128, 136, 192],
+    "out": [32, 1, 13, 64, 72, 129, 144],
+    "ffn": [96, 1, 13, 64, 65, 136],
+    "splits": [
+        (16, 32),
+        (24,),
+        (0, 16, 32),
+        (7, 0, 9),
+        (33, 1, 0),
+        (0, 0, 0),
+        (128, 16),
+        (129, 63),
+        (5, 0, 17, 1, 0, 0, 12),
+    ],
+    "dims": [2, 3, 4],
+    "micro": [1, 2, 4],
+    "steps": [1, 2],
+    "frozen": [
+        (),
+        ("input",),
+        ("weight",),
+        ("bias",),
+        ("gamma",),
+        ("beta",),
+        ("first",),
+        ("last",),
+        ("input", "weight"),
+        ("input", "gamma"),
+        ("weight", "bias"),
+    ],
+}
+
+# fmt: off
+# What is computed, and how it lies in memory.
+NUMERICS = [
+    "dtype", "rows", "splits", "width", "out", "ffn", "dims", "data", "x", "dy", "bias", "norm", "eps",
+    "zero_centered", "ln_out", "activation", "tuned", "splits_as",
+]
+# Who keeps which gradient, and when.
+BOOKS = [
+    "autocast", "pieces", "single", "keep_input", "fused", "main", "attach", "first", "overwrite", "flags",
+    "hook", "delay", "frozen", "micro", "steps", "update", "schedule", "graph", "embedding", "recompute",
+    "evaluate", "made",
+]
+# fmt: on
+
+
+def values(name: str) -> list[Any]:
+    """The default comes first."""
+    spec = OPTIONS[name]
+    if spec.type is bool:
+        return [False, True]
+    return _NUMBERS.get(name) or [choice for choice in spec.metadata["choices"] if choice != "vast"]
+
+
+def axes(layer: str, names: list[str]) -> dict[str, list[Any]]:
+    return {name: values(name) for name in names if name in options_of(layer)}
+
+
+def companions(case: Case) -> dict[str, Any]:
+    """The other options without which this case's would be invalid or pointless."""
+    needs: dict[str, Any] = {}
+    if (case.main, case.attach, case.overwrite) != ("fp32", "early", "absent"):
+        needs["fused"] = True
+    if case.tuned:
+        needs["activation"] = "clamped_swiglu"
+    if case.single != "off":
+        needs["splits_as"] = "tensor"
+    if case.schedule in ("fifo", "lifo") and case.micro < 2:
+        needs["micro"] = 2
+    if case.update != "inplace" or case.graph == "skipped":
+        needs["steps"] = 2
+    if {"first", "last"} & set(case.frozen) and "pieces" in options_of(case.layer) and case.pieces == "one":
+        needs["pieces"] = "uneven"
+    return needs

@@ -1,0 +1,163 @@
+"""Cases that aim at one thing each. Pairs of values do not reach these, or reach them only in a crowd."""
+
+from collections.abc import Iterator
+from itertools import chain, combinations, product
+from typing import Any
+
+from conformance.cases.axes import BOOKS, NUMERICS, axes, values
+from conformance.cases.case import FUSED_NORM_LAYERS, GEMM_LAYERS, GROUPED, MLP, NORM_LAYERS, Case, options_of
+from conformance.cases.pairwise import with_options
+
+Options = dict[str, Any]
+
+
+def grid(**choices: Any) -> Iterator[Options]:
+    """Every combination of the options that are given as lists."""
+    lists = [value if isinstance(value, list) else [value] for value in choices.values()]
+    return (dict(zip(choices, combination, strict=True)) for combination in product(*lists))
+
+
+def valid(layer: str, *groups: Iterator[Options]) -> Iterator[Case]:
+    """Those of the option sets that make a case of this layer."""
+    known = options_of(layer)
+    for options in chain(*groups):
+        if layer in GROUPED and "rows" in options:
+            rows = options.pop("rows")
+            options["splits"] = (rows // 3, 0, rows - rows // 3)
+        if layer in MLP and "out" in options:
+            options["ffn"] = options.pop("out")
+        if layer not in GEMM_LAYERS:
+            options.pop("out", None)
+        if options.keys() <= set(known) and (case := with_options(Case(layer), options)):
+            yield case
+
+
+def one_at_a_time(layer: str) -> Iterator[Case]:
+    """Each value alone, so that one missing feature or one known fault hides nothing else."""
+    names = [name for name in NUMERICS + BOOKS if name not in ("flags", "first", "embedding")]
+    return valid(layer, *(grid(**{name: choices}) for name, choices in axes(layer, names).items()))
+
+
+def hand_off(layer: str) -> Iterator[Case]:
+    exact: Options = {"fused": True, "data": "integers"}
+    return valid(
+        layer,
+        grid(**exact, dtype=["bf16", "fp16"], micro=2),
+        grid(**exact, first=["once", "never"], micro=2, steps=2, schedule=["serial", "fifo"]),
+        grid(**exact, overwrite=["true", "mixed"], micro=2),
+        grid(**exact, overwrite="true", first="never", main="same"),
+        grid(**exact, flags=["flag", "zero", "mixed"], hook=[False, True], micro=2),
+        grid(**exact, flags="flag", graph="pair"),
+        grid(**exact, flags="zero", embedding=["joint", "apart"], hook=[False, True], micro=2),
+        grid(**exact, flags="mixed", embedding="joint", hook=True, graph="pair"),
+        grid(**exact, embedding="joint"),
+        grid(**exact, graph=["twice", "tied"], first=["none", "once"]),
+        grid(**exact, rows=0, first=["none", "once"], flags="flag"),
+        grid(**exact, rows=24, first="once", micro=2),
+        grid(**exact, frozen=[("weight",), ("first",), ("last",), ("input",)], flags="flag"),
+        grid(**exact, recompute=["copies", "reentrant", "checkpoint"], flags="flag", hook=True),
+        grid(**exact, delay=["each", "end"], first="once", micro=2),
+        grid(**exact, delay="end", bias="off", micro=2, schedule="fifo", flags="flag", hook=True),
+        grid(**exact, pieces="uneven", flags="mixed", micro=2),
+        grid(**exact, single=["weight", "both"], first="once", micro=2, rows=24),
+        grid(**exact, autocast="on"),
+        grid(data="integers", flags="flag", first="once", micro=2),
+        grid(data="integers", delay=["each", "end"], micro=2),
+        grid(data="integers", delay="each", graph="tied"),
+        grid(delay="each", pieces="equal"),
+        grid(pieces="uneven", update="rebound"),
+        grid(autocast="on", evaluate="no_grad"),
+    )
+
+
+def numerics(layer: str) -> Iterator[Case]:
+    probes: list[Iterator[Options]] = []
+    if layer in NORM_LAYERS:
+        probe = "select" if layer in FUSED_NORM_LAYERS else "normal"
+        probes += [
+            grid(dtype="fp32", data=["shifted", "small", "constant"]),
+            grid(dtype="fp32", data="small", norm="RMSNorm", eps="1e-3"),
+            grid(dtype="fp32", data="constant", width=1),
+            grid(dtype=["fp16", "fp32"], data=probe, zero_centered=True),
+            grid(data=probe, norm="RMSNorm", zero_centered=True),
+            grid(norm="RMSNorm", frozen=("input", "gamma")),
+            grid(ln_out="on", frozen=("input",), data="integers"),
+        ]
+    if layer in MLP:
+        probes += [
+            grid(activation=values("activation"), dtype="fp32", data="kinks"),
+            grid(activation="clamped_swiglu", tuned=True, data="kinks", dtype=["bf16", "fp32"]),
+            grid(activation=["gelu", "swiglu"], data=["select", "kinks"], ffn=65),
+            grid(activation="geglu", recompute="own", also="plain"),
+        ]
+    if layer not in GEMM_LAYERS:
+        probes += [grid(rows=3, width=[1000, 1024, 2049, 4096, 8200, 20000], data="outlier")]
+    return valid(
+        layer,
+        *probes,
+        grid(dtype="fp16", data=["large", "tiny", "integers"]),
+        grid(dtype="fp32", data=["integers", "positive"], rows=131, width=67, out=35),
+        grid(data="integers", rows=131, width=67, out=35),
+        grid(data=["integers", "positive"], rows=1100, width=16, out=16),
+        grid(data="integers", rows=8, width=1096, out=16),
+        grid(graph="residual", out=64),
+    )
+
+
+def scenarios(layer: str) -> Iterator[Case]:
+    return valid(
+        layer,
+        grid(also=["again", "init", "freed", "misuse", "isolated"]),
+        grid(also=["misuse", "freed", "isolated"], fused=True),
+        grid(also="misuse", fused=True, splits_as="tensor"),
+        grid(also="init", zero_centered=True),
+        grid(also="alone", rows=300, width=[136], dtype=["bf16", "fp32"]),
+        grid(also=["freed", "plain"], delay="each"),
+        grid(also="plain", recompute="checkpoint"),
+        grid(also="plain", keep_input=True, autocast="on"),
+    )
+
+
+def thorough(layer: str) -> Iterator[Case]:
+    """What is too slow for `quick`, or needs a GPU."""
+    roles = ("input", "weight", "bias", "gamma", "beta")
+    subsets = [subset for size in range(1, 6) for subset in combinations(roles, size)]
+    wide = [] if layer in GEMM_LAYERS else [256, 512, 2048, 4104, 8192, 16384, 16392, 32768, 65535, 65536]
+    return valid(
+        layer,
+        grid(frozen=subsets),
+        grid(frozen=subsets, fused=True, flags="flag", hook=True),
+        grid(rows=5, width=wide, dtype=["bf16", "fp32"], data="outlier"),
+        grid(fused=True, micro=200, rows=4, width=16, out=16, data="positive"),
+        grid(data="integers", rows=[520, 4200], width=136, out=264, fused=True, first="once"),
+        grid(
+            splits=tuple(expert * 7 % 5 for expert in range(70)),
+            width=16,
+            out=16,
+            splits_as=["list", "tensor"],
+        ),
+        grid(stream=["side", "foreign"], micro=2),
+        grid(stream="side", fused=True, delay=["off", "each"], micro=2),
+        grid(also="graphed"),
+        grid(also="graphed", fused=True, flags="flag"),
+    )
+
+
+def huge(layer: str) -> Iterator[Case]:
+    """More than 65,535 rows, offsets beyond 2^31, and the shapes of real models."""
+    weights = [(4096, 4096), (4096, 6144), (14336, 4096)] if layer in GEMM_LAYERS else [(4096, 1), (8192, 1)]
+    return valid(
+        layer,
+        grid(rows=17, repeat=4096, width=16, out=16, data="integers"),
+        grid(rows=3, x="vast"),
+        grid(rows=3, dy="vast"),
+        grid(rows=17, repeat=4096, width=32768, out=16, data="integers"),
+        grid(rows=17, repeat=4096, width=16, out=32768, data="integers"),
+        *(
+            grid(rows=512, repeat=4, width=width, out=out, data=["normal", "integers"])
+            for width, out in weights
+        ),
+        grid(rows=512, repeat=4, width=4096, out=4096, fused=True, data="integers"),
+        grid(rows=512, repeat=4, width=4096, ffn=14336, activation="swiglu", norm="RMSNorm", bias="off"),
+        grid(splits=tuple(expert * 37 % 101 for expert in range(64)), width=1024, out=512, fused=True),
+    )

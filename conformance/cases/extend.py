@@ -1,0 +1,56 @@
+"""Appends to the level files whatever `directed` and `axes` ask for and the files lack.
+
+Run `python -m conformance.cases.extend` after changing either. It never removes a case.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from conformance.cases import LAYERS, LEVELS, directed, plan
+from conformance.cases.axes import BOOKS, NUMERICS, axes
+from conformance.cases.case import GEMM_LAYERS, Case
+from conformance.cases.pairwise import cover
+
+
+def wanted(level: str, layer: str, have: list[Case]) -> Iterator[Case]:
+    """`have` grows while this runs, so that each covering adds only what is still missing."""
+    if level == "quick":
+        for group in (directed.one_at_a_time, directed.hand_off, directed.numerics, directed.scenarios):
+            yield from group(layer)
+        # The GEMM and the hand-off are shared by all layers, so `quick` pairs their options on Linear.
+        if layer == "Linear":
+            yield from cover(Case(layer), axes(layer, NUMERICS), have)
+            yield from cover(Case(layer, data="integers"), axes(layer, BOOKS), have, most=7)
+        else:
+            sizes = ["dtype", "width"] if layer not in GEMM_LAYERS else ["splits", "splits_as", "fused"]
+            yield from cover(Case(layer, data="outlier"), axes(layer, sizes), have)
+    elif level == "standard":
+        yield from directed.thorough(layer)
+        yield from cover(Case(layer), axes(layer, NUMERICS), have)
+        yield from cover(Case(layer, data="integers"), axes(layer, BOOKS), have, most=9)
+        yield from cover(Case(layer), axes(layer, NUMERICS + BOOKS), have)
+    else:
+        yield from directed.huge(layer)
+
+
+def additions(level: str) -> list[Case]:
+    have = plan(level)
+    known, count = set(plan("full")), len(have)
+    for layer in LAYERS:
+        for case in wanted(level, layer, have):
+            if case not in known:
+                known.add(case)
+                have.append(case)
+    return have[count:]
+
+
+def main() -> None:
+    for level in LEVELS:
+        new = additions(level)
+        with (Path(__file__).parent / "levels" / f"{level}.txt").open("a") as file:
+            file.writelines(f"{case.id}\n" for case in new)
+        print(f"{level}: {len(new)} cases added, {len(plan(level))} in all")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""Calls a layer, and sorts what it returns."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from conformance.cases.case import GROUPED, Case
+from conformance.cases.program import Call
+from conformance.engine.construction import rejected_keyword
+from conformance.engine.signals import Malformed, Unsupported
+
+
+@dataclass
+class Results:
+    input: Tensor
+    outputs: dict[str, Tensor]  # "output", and "ln_out" if it is returned
+    biases: list[Tensor] = field(default_factory=list)  # returned ones, one for each group
+    input_grad: Tensor | None = None
+
+
+def invoke(module: nn.Module, case: Case, call: Call, x: Tensor) -> Results:
+    arguments: list[Any] = []
+    if case.layer in GROUPED:
+        splits = [rows * case.repeat for rows in call.splits]
+        arguments = [torch.tensor(splits, device=x.device) if case.splits_as == "tensor" else splits]
+    options = {} if call.first is None else {"is_first_microbatch": call.first}
+
+    def flat(inp: Tensor) -> tuple[Tensor, ...]:
+        try:
+            return _flatten(module(inp, *arguments, **options), case)
+        except TypeError as error:
+            if rejected_keyword(error) in options:
+                raise Unsupported(f"forward rejects an option: {error}") from error
+            raise
+
+    recompute = case.recompute if torch.is_grad_enabled() else "off"
+    if recompute in ("reentrant", "checkpoint"):
+        tensors = checkpoint(flat, x, use_reentrant=recompute == "reentrant", preserve_rng_state=False)
+    elif recompute == "copies":
+        with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda t: t):
+            tensors = flat(x)
+    else:
+        tensors = flat(x)
+    output, *rest = tensors
+    outputs = {"output": output} | ({} if case.ln_out == "off" else {"ln_out": rest.pop()})
+    return Results(x, outputs, rest)
+
+
+def _flatten(result: Any, case: Case) -> tuple[Tensor, ...]:
+    names = ["out"] + ["bias"] * (case.bias == "returned") + ["ln_out"] * (case.ln_out != "off")
+    parts = list(result) if isinstance(result, tuple | list) and len(names) > 1 else [result]
+    groups = len(case.m_splits) if case.bias == "returned" else 0
+    if len(parts) == len(names) and groups and case.layer in GROUPED and parts[1] is not None:
+        parts[1:2] = list(parts[1])
+    if len(parts) != len(names) + max(groups - 1, 0) or not all(isinstance(p, Tensor) for p in parts):
+        found = ", ".join(type(part).__name__ for part in parts)
+        raise Malformed("API-8", "result", f"the tensors ({', '.join(names)})", f"({found})")
+    return tuple(parts)

@@ -1,0 +1,73 @@
+"""Builds a case's module from a subject, and checks that it has the agreed parameters."""
+
+import copy
+import math
+import re
+from typing import Any
+
+import torch
+from torch import nn
+
+from conformance.cases.case import Case
+from conformance.cases.parameters import keywords, sizes, slots, whole_shapes
+from conformance.engine.signals import Malformed, Unsupported
+
+
+def construct(namespace: Any, case: Case, dtype: torch.dtype, device: str, **extra: Any) -> nn.Module:
+    layer = getattr(namespace, case.layer, None)
+    if layer is None:
+        raise Unsupported(f"the subject has no {case.layer}")
+    options = keywords(case) | extra
+    if dtype != torch.get_default_dtype():
+        options["params_dtype"] = dtype
+    try:
+        try:
+            module = layer(*sizes(case), **options, device=device)
+        except TypeError as error:
+            if device == "meta" or rejected_keyword(error) != "device":
+                raise
+            module = layer(*sizes(case), **options).to(device)
+    except (TypeError, ValueError, AssertionError) as error:
+        if rejected_keyword(error) or any(re.search(rf"\b{name}\b", str(error)) for name in options):
+            raise Unsupported(f"{case.layer} rejects an option: {error}") from error
+        raise
+    for name in options.keys() & {"single_grouped_weight", "single_grouped_bias"}:
+        if getattr(module, name, True) is False:  # Transformer Engine turns these off with a warning
+            raise Unsupported(f"{case.layer} switched {name} off")
+    return module
+
+
+def rejected_keyword(error: Exception) -> str | None:
+    found = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+    return found[1] if found and isinstance(error, TypeError) else None
+
+
+def build(namespace: Any, case: Case, dtype: torch.dtype, device: str) -> nn.Module:
+    """The module, arrived at in the way that the case's `made` names."""
+    if case.made == "converted":
+        other = torch.bfloat16 if dtype == torch.float32 else torch.float32
+        module = construct(namespace, case, other, device).to(dtype)
+    elif case.made == "meta":
+        module = construct(namespace, case, dtype, "meta")
+        if hasattr(module, "reset_parameters"):
+            module.reset_parameters()
+        still_meta = any(parameter.is_meta for parameter in module.parameters())
+        module = module.to_empty(device=device) if still_meta else module.to(device)
+    else:
+        module = construct(namespace, case, dtype, device)
+    if case.made == "copied":
+        original, module = module, copy.deepcopy(module)
+        for parameter in original.parameters():
+            parameter.data.fill_(math.nan)  # in case the copy still reads them
+    _require_parameters(module, case, dtype)
+    return module
+
+
+def _require_parameters(module: nn.Module, case: Case, dtype: torch.dtype) -> None:
+    wholes = {name: torch.empty(shape, device="meta") for name, shape in whole_shapes(case).items()}
+    expected = {slot.name: f"{dtype} {list(wholes[slot.whole][slot.index].shape)}" for slot in slots(case)}
+    found = {name: f"{value.dtype} {list(value.shape)}" for name, value in module.named_parameters()}
+    for name in (*expected, *found):
+        if expected.get(name) != found.get(name):
+            absent = "no such parameter"
+            raise Malformed("API-6", name, expected.get(name, absent), found.get(name, absent))

@@ -1,0 +1,50 @@
+"""Facts about floating-point formats, computed on float64 tensors."""
+
+import math
+
+import torch
+from torch import Tensor
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+U32 = 2.0**-24  # fp32's unit roundoff
+SMALLEST_NORMAL = 2.0**-126  # of fp32 and bf16; kernels may flush what lies below
+
+_EXPONENT_BITS = 0x7FF << 52
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def ulp(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """The spacing of `dtype` at each value."""
+    info = torch.finfo(dtype)
+    power = (values.view(torch.int64) & _EXPONENT_BITS).view(torch.float64)
+    return power.clamp_(info.tiny, 2.0**1000).mul_(info.eps)
+
+
+def rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounds once, to nearest even. torch's own cast to 16 bits goes through fp32 and rounds twice."""
+    if dtype == torch.float64:
+        return values
+    if dtype != torch.float32:
+        spacing = ulp(values, dtype)
+        values = (values / spacing).round_().mul_(spacing)
+    return values.to(dtype).double()
+
+
+def grid(values: Tensor) -> float:
+    """The largest power of two that divides every finite value."""
+    values = values[values.isfinite() & (values != 0)]
+    if not values.numel():
+        return math.inf
+    mantissa, exponent = torch.frexp(values)
+    digits = (mantissa * 2.0**53).long()
+    lowest = torch.frexp((digits & -digits).double())[1]
+    return math.ldexp(1, int((exponent + lowest).min()) - 54)
+
+
+def bits(tensor: Tensor) -> Tensor:
+    """The same memory as integers, so that NaN equals itself."""
+    return tensor.detach().view(_INTEGERS[tensor.element_size()])
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    return a.dtype == b.dtype and torch.equal(bits(a), bits(b))
