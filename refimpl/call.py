@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from .cat import noop_cat
+from .fp8_gemm import Fp8Call
 from .gemm import add_bias, product
 from .handoff import HandOff
 from .parallel import Sharding
 from .precision import operand, result, round_to
+from .quantized_tensor import plain
 from .recording import Note
 
 
@@ -22,10 +24,13 @@ class Call:
     """The GEMM weights by name: wide, and with their gradients routed to `handoff`."""
     handoff: HandOff
     note: Note
+    stages: Sequence[str]
+    """The name under which each GEMM is recorded."""
+    fp8: Fp8Call | None
 
     def input(self, inp: Tensor) -> Tensor:
         """Rounds under `torch.autocast`, and is exact otherwise."""
-        return self.note("input", round_to(inp, self.dtype))
+        return self.note("input", round_to(plain(inp), self.dtype))
 
     def weight(self, names: Sequence[str]) -> Tensor:
         """One GEMM's weight, from its pieces. Nothing is kept, so rebinding a piece takes effect."""
@@ -40,14 +45,17 @@ class Call:
         return noop_cat([round_to(piece, self.dtype) for piece in pieces])
 
     def project(
-        self, stage: str, x: Tensor, weight: Tensor, bias: Tensor | None, sharding: Sharding
+        self, gemm: int, x: Tensor, weight: Tensor, bias: Tensor | None, sharding: Sharding
     ) -> Tensor:
         """X·Wᵀ + b over the last dimension of a wide X. Rounds once, after the bias is added."""
-        note = self.note.within(stage)
+        note = self.note.within(self.stages[gemm])
         rows = note("input", x.reshape(-1, x.shape[-1]))
-        y = note("product", product(rows, weight))
-        y = sharding.after(y.view(*x.shape[:-1], weight.shape[0]))
-        return result(add_bias(y, None if bias is None else note("bias", bias)), self.dtype)
+        y = product(rows, weight) if self.fp8 is None else self.fp8.product(gemm, rows, weight, note)
+        y = sharding.after(note("product", y).view(*x.shape[:-1], weight.shape[0]))
+        if bias is not None:
+            y = add_bias(y, note("bias", bias if self.fp8 is None else self.fp8.bias(bias)))
+        return result(y, self.dtype)
 
     def output(self, out: Tensor) -> Tensor:
-        return self.note("output", self.handoff.guard(out))
+        out = self.note("output", self.handoff.guard(out))
+        return out if self.fp8 is None else self.fp8.output(out)

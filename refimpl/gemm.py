@@ -44,6 +44,6 @@ class _Product(torch.autograd.Function):
         return None if weight is None else dgrad(dy, weight), None if x is None else wgrad(dy, x)
 
 
-def add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
+def add_bias(y: Tensor, bias: Tensor) -> Tensor:
     """Y + b, before Y is rounded. Autograd makes db the sum of dY's rows."""
-    return y if bias is None else y + bias
+    return y + bias

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from .arguments import Device, check_choice, check_eps, check_input, check_size
 from .call import Call
+from .fp8_gemm import Fp8Options
+from .fp8_layer import Fp8Layer
 from .handoff import Backlog, HandOff
-from .layer import Init, Layer, zeros
+from .layer import Init, zeros
 from .norm import NORMALIZATIONS, gamma_init, normalize
 from .parallel import Group, Sharding, bias_tags, replicated_tags, sharded_tags
 from .precision import autocast_dtype
@@ -37,7 +39,7 @@ class WeightInit:
                     self.method(matrix)
 
 
-class GemmLayer(Layer):
+class GemmLayer(Fp8Layer):
     def __init__(
         self,
         *,
@@ -65,7 +67,6 @@ class GemmLayer(Layer):
         self.activation_dtype: torch.dtype | None = None
         self.wgrad_accumulation_and_reduce_hooks: list[Callable[[], Any]] = []
         self._backlog = Backlog()
-        self._gemm_weights: list[str] = []
 
     def _declare_weights(self, shapes: Mapping[str, tuple[int, ...]], init: Init, mode: str | None) -> None:
         self._gemm_weights += shapes
@@ -82,9 +83,10 @@ class GemmLayer(Layer):
         """DDP-7: tells Megatron that `backward_dw()` fires this parameter's hook."""
         return {"skip_backward_post_hook": True} if self.delay_wgrad_compute else {}
 
-    def _begin(self, inp: Tensor, features: str, is_first_microbatch: bool | None) -> Call:
+    def _begin(self, inp: Tensor, features: str, options: Fp8Options) -> Call:
         """Check `inp` against the width in the attribute `features`, and decide all that forward decides."""
         check_input("inp", inp, (getattr(self, features),), features)
+        is_first_microbatch = options.is_first_microbatch
         check_choice("is_first_microbatch", is_first_microbatch, (None, False, True))
         imposed = autocast_dtype(inp)
         self._check_parameters(inp, None if imposed else inp.dtype)
@@ -93,9 +95,10 @@ class GemmLayer(Layer):
         weights = {name: getattr(self, name) for name in self._gemm_weights}
         backlog = self._backlog if self.delay_wgrad_compute else None
         handoff = HandOff(weights, dtype, self.fuse_wgrad_accumulation, is_first_microbatch, backlog)
+        fp8 = self._begin_fp8(inp, dtype, options, needs_wgrad=bool(handoff.trainable))
         note = Note.begin(self)
         operands = {name: note(name, weight) for name, weight in handoff.operands(weights).items()}
-        return Call(dtype, operands, handoff, note)
+        return Call(dtype, operands, handoff, note, [gemm.stage for gemm in self._gemms], fp8)
 
     def _tensors(self, names: Sequence[str]) -> list[Tensor]:
         return [getattr(self, name) for name in names]

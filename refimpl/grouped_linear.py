@@ -9,11 +9,14 @@ from torch import Tensor
 
 from .arguments import Device, check_size, refuse_overlap
 from .call import Call
+from .fp8_gemm import Fp8Options
+from .fp8_layer import Gemm
 from .gemm_layer import GemmLayer, WeightInit, pack
 from .layer import Init
 from .linear import local_features
 from .parallel import Group, Sharding
 from .precision import widen
+from .quantized_tensor import QuantizedTensor
 from .tracing import never_compiled
 
 
@@ -125,6 +128,7 @@ class GroupedLinear(GemmLayer):
 
     def _declare_experts(self, init: Init) -> None:
         matrix, mode = (self.out_features, self.in_features), self.parallel_mode
+        self._declare_gemms([Gemm(f"expert{i}", f"weight{i}", matrix) for i in range(self.num_gemms)])
         for i in range(self.num_gemms):
             if not self.single_grouped_weight:
                 self._declare_weights({f"weight{i}": matrix}, init, mode)
@@ -145,9 +149,14 @@ class GroupedLinear(GemmLayer):
         dgrad_out: Tensor | None = None,
     ) -> Any:
         """`out` [rows, out_features] and `dgrad_out` [rows, in_features] receive Y and dX, if given."""
-        call = self._begin(inp, "in_features", is_first_microbatch)
+        if isinstance(inp, QuantizedTensor):
+            raise TypeError("inp is quantized as a whole, but each expert needs scales of its own")
+        call = self._begin(inp, "in_features", Fp8Options(is_first_microbatch, self.save_original_input))
         x = call.input(inp).reshape(-1, self.in_features)
         splits = read_splits(m_splits, self.num_gemms, len(x))
+        if call.fp8 is not None:
+            for i, rows in enumerate(splits):
+                call.fp8.check_rows(f"m_splits[{i}]", rows, summed=True)
         check_buffer("out", out, (len(x), self.out_features), x)
         check_buffer("dgrad_out", dgrad_out, (len(x), self.in_features), x)
         if dgrad_out is not None and x.requires_grad and torch.is_grad_enabled():
@@ -167,7 +176,7 @@ class GroupedLinear(GemmLayer):
         results = []
         for i, (x, weight, bias) in enumerate(zip(runs, weights, biases, strict=True)):
             applied = call.bias([bias] if self.apply_bias else [])
-            results.append(call.project(f"expert{i}", x, weight, applied, Sharding()))
+            results.append(call.project(i, x, weight, applied, Sharding()))
         return torch.cat(results)
 
     def _biases(self) -> list[Tensor]:

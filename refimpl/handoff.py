@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .precision import DTYPES, operand, round_to, widen
+from .quantized_tensor import plain
 from .tracing import is_exporting
 
 _placeholders: dict[tuple[torch.device, torch.Size, torch.dtype], Tensor] = {}
@@ -153,7 +154,9 @@ class HandOff:
     def operands(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The weights, ready for a GEMM, with the gradients of the trainable ones routed to `deliver`."""
         routed = _Route.apply(self, *self.trainable.values()) if self.trainable else ()
-        frozen = {name: operand(w, self.dtype) for name, w in weights.items() if name not in self.trainable}
+        frozen = {
+            name: operand(plain(w), self.dtype) for name, w in weights.items() if name not in self.trainable
+        }
         return frozen | dict(zip(self.trainable, routed, strict=True))
 
     def guard(self, out: Tensor) -> Tensor:
@@ -195,7 +198,7 @@ class _Route(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, handoff: HandOff, *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.handoff = handoff
-        return tuple(operand(weight, handoff.dtype) for weight in weights)
+        return tuple(operand(plain(weight), handoff.dtype) for weight in weights)
 
     @staticmethod
     def backward(ctx: Any, *wgrads: Tensor) -> tuple[Tensor | None, ...]:

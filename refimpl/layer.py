@@ -57,10 +57,13 @@ class Layer(torch.nn.Module):
             first = getattr(self, next(iter(allocation.shapes)))
             if first.is_meta:
                 self._allocate(allocation, choose_device(None), first.dtype)
-            with torch.no_grad():
-                for name in allocation.shapes:
-                    allocation.init(getattr(self, name))
+            for name in allocation.shapes:
+                self._fill(name, allocation.init)
         self._tag_parameters()
+
+    @torch.no_grad()
+    def _fill(self, name: str, init: Init) -> None:
+        init(getattr(self, name))
 
     def _initialise(self) -> None:
         """The last step of every constructor."""

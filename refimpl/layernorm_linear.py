@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .arguments import Device, check_size, refuse_overlap
+from .fp8_gemm import Fp8Options
 from .gemm_layer import NormGemmLayer, WeightInit, pack
 from .layer import Init
 from .linear import OneGemmLayer
@@ -79,7 +80,7 @@ class LayerNormLinear(NormGemmLayer, OneGemmLayer):
         fp8_grad: bool = False,
     ) -> Any:
         sharding = self._sharding(self.parallel_mode)
-        call = self._begin(inp, "in_features", is_first_microbatch)
+        call = self._begin(inp, "in_features", Fp8Options(is_first_microbatch, False, fp8_output, fp8_grad))
         ln_out = self._normalize(call, call.input(inp))
         x = sharding.before(widen(ln_out))
         out = self._project(call, x, sharding)

@@ -12,6 +12,8 @@ from torch import Tensor
 from .activation import ACTIVATIONS, activate, check_activation_params, is_gated
 from .arguments import Device, check_choice, check_size, refuse_overlap
 from .call import Call
+from .fp8_gemm import Fp8Options
+from .fp8_layer import Gemm
 from .gemm_layer import NormGemmLayer, WeightInit, pack
 from .layer import Init
 from .parallel import Group, local_size
@@ -90,6 +92,9 @@ class LayerNormMLP(NormGemmLayer):
         self.size_per_partition = ffn = local_size("ffn_hidden_size", self.ffn_hidden_size, shards)
         fc1_rows = 2 * ffn if is_gated(activation) else ffn
 
+        self._declare_gemms(
+            [Gemm("fc1", "fc1_weight", (fc1_rows, hidden)), Gemm("fc2", "fc2_weight", (hidden, ffn))]
+        )
         self._declare_norm(hidden, normalization, eps, zero_centered_gamma)
         fc1_init = WeightInit(init_method, get_rng_state_tracker)
         self._declare_weights({"fc1_weight": (fc1_rows, hidden)}, fc1_init, "column")
@@ -101,7 +106,7 @@ class LayerNormMLP(NormGemmLayer):
 
     @never_compiled
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
-        call = self._begin(inp, "hidden_size", is_first_microbatch)
+        call = self._begin(inp, "hidden_size", Fp8Options(is_first_microbatch))
         stages = self._recomputed_stages if self.checkpoint and torch.is_grad_enabled() else self._stages
         out, ln_out = stages(call, call.input(inp))
         bias = call.returned_bias([self.fc2_bias]) if self.use_bias else None
@@ -115,9 +120,9 @@ class LayerNormMLP(NormGemmLayer):
 
         ln_out = self._normalize(call, inp)
         x = fc1.before(widen(ln_out))
-        fc1_out = call.note("fc1_out", call.project("fc1", x, call.weights["fc1_weight"], fc1_bias, fc1))
+        fc1_out = call.note("fc1_out", call.project(0, x, call.weights["fc1_weight"], fc1_bias, fc1))
         act_out = call.note("act_out", activate(fc1_out, self.activation, self.activation_params))
-        out = call.project("fc2", widen(act_out), call.weights["fc2_weight"], fc2_bias, fc2)
+        out = call.project(1, widen(act_out), call.weights["fc2_weight"], fc2_bias, fc2)
         if self.return_layernorm_output_gathered and fc1.sequence_parallel:
             ln_out = round_to(x, call.dtype)
         return out, ln_out

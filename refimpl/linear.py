@@ -8,6 +8,8 @@ from torch import Tensor
 
 from .arguments import Device, check_choice, check_size, refuse_overlap
 from .call import Call
+from .fp8_gemm import Fp8Options
+from .fp8_layer import Gemm
 from .gemm_layer import GemmLayer, WeightInit, pack
 from .layer import Init
 from .parallel import MODES, Group, Sharding, local_size
@@ -28,6 +30,9 @@ class OneGemmLayer(GemmLayer):
         self.parallel_mode = mode
         self.in_features, self.out_features = local_features(in_features, out_features, mode, self.tp_size)
         pieces = split_rows(split, out_features, self.tp_size if mode == "column" else 1)
+        if len(pieces) > 1 and self._weight_storage is not None:
+            raise RuntimeError("parameters_split cannot be used under quantized_model_init")
+        self._declare_gemms([Gemm("gemm", "weight", (self.out_features, self.in_features))])
         self.weight_names = [f"{prefix}weight" for prefix in pieces]
         self.bias_names = [f"{prefix}bias" for prefix in pieces]
         self.parameter_split_sizes = list(pieces.values())
@@ -36,7 +41,7 @@ class OneGemmLayer(GemmLayer):
 
     def _project(self, call: Call, x: Tensor, sharding: Sharding) -> Tensor:
         bias = call.bias(self._tensors(self.bias_names) if self.apply_bias else [])
-        return call.output(call.project("gemm", x, call.weight(self.weight_names), bias, sharding))
+        return call.output(call.project(0, x, call.weight(self.weight_names), bias, sharding))
 
     def _returned_bias(self, call: Call) -> Tensor | None:
         return call.returned_bias(self._tensors(self.bias_names)) if self.return_bias else None
@@ -112,7 +117,8 @@ class Linear(OneGemmLayer):
         fp8_grad: bool = False,
     ) -> Any:
         sharding = self._sharding(self.parallel_mode)
-        call = self._begin(inp, "in_features", is_first_microbatch)
+        options = Fp8Options(is_first_microbatch, self.save_original_input, fp8_output, fp8_grad)
+        call = self._begin(inp, "in_features", options)
         x = sharding.before(widen(call.input(inp)))
         out = self._project(call, x, sharding)
         return pack(out, (self.return_bias, self._returned_bias(call) if self.use_bias else None))

@@ -10,6 +10,7 @@ from .arguments import Device, check_eps, check_input, check_size
 from .layer import Init, Layer, ones, zeros
 from .parallel import replicated_tags
 from .precision import autocast_dtype, operand, result, round_to, widen
+from .quantized_tensor import plain
 from .recording import Note
 from .tracing import never_compiled
 
@@ -103,7 +104,7 @@ class _Norm(Layer):
         check_input("input", input, self.normalized_shape, "normalized_shape")
         self._check_parameters(input, None)
         note = Note.begin(self)
-        x = note("input", round_to(input, autocast_dtype(self.weight) or self.weight.dtype))
+        x = note("input", round_to(plain(input), autocast_dtype(self.weight) or self.weight.dtype))
         rows = x.flatten(-len(self.normalized_shape))
         gamma = self.weight.flatten()
         beta = self.bias.flatten() if self._has_bias else None

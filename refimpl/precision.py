@@ -5,6 +5,9 @@ Tensors travel between stages in the *activation dtype*. A stage widens its oper
 a gradient is widened where the value was rounded, and rounded where the value was widened.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -42,6 +45,21 @@ def result(y: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _contiguous(grad: Tensor | None) -> Tensor | None:
     return None if grad is None else grad.contiguous()
+
+
+def substitute(x: Tensor, value: Tensor) -> Tensor:
+    """`value`, a new tensor, in the place of `x`: its gradient passes straight through to `x`."""
+    return _Substitute.apply(x, lambda: value)
+
+
+class _Substitute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, value: Callable[[], Tensor]) -> Tensor:
+        return value()  # As an argument, it would come back as a view that cannot be changed in place.
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
 
 
 def autocast_dtype(inp: Tensor) -> torch.dtype | None:

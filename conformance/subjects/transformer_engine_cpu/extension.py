@@ -38,7 +38,7 @@ class _Extension(ModuleType):
 
 
 def _numbered(name: str, members: list[str]) -> Any:
-    return enum.IntEnum(name, members, start=0)  # type: ignore[misc]
+    return enum.IntEnum(name, members, start=0)
 
 
 extension = _Extension("transformer_engine_torch")

@@ -1,0 +1,90 @@
+"""`autocast` and `quantized_model_init` (API-20), and when delayed scales are updated (FP-8)."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+import torch
+
+from .fp8_state import Fp8State
+from .parallel import Group
+from .recipe import Recipe, choose_recipe
+
+
+@dataclass
+class Region:
+    """The layers that ran inside one outermost, enabled `autocast`. Their scales move together."""
+
+    members: dict[Fp8State, tuple[Recipe, Group]] = field(default_factory=dict)
+    has_gradient: bool = False
+
+    def is_first_with_gradient(self) -> bool:
+        """True once. That GEMM is the region's last in backward, so it updates the backward scales."""
+        first, self.has_gradient = not self.has_gradient, True
+        return first
+
+    def update(self, direction: str) -> None:
+        for state, (recipe, group) in self.members.items():
+            state.update(direction, recipe, group)
+
+
+@dataclass(frozen=True)
+class Mode:
+    """What the innermost `autocast` asked for."""
+
+    enabled: bool
+    calibrating: bool
+    recipe: Recipe
+    group: Group
+    region: Region | None
+
+
+@dataclass(frozen=True)
+class WeightStorage:
+    """What the innermost `quantized_model_init` asked for, as a layer was built."""
+
+    recipe: Recipe
+    keep_init_values: bool
+
+
+mode: ContextVar[Mode | None] = ContextVar("mode", default=None)
+weight_storage: ContextVar[WeightStorage | None] = ContextVar("weight_storage", default=None)
+
+
+@contextmanager
+def autocast(
+    enabled: bool = True,
+    calibrating: bool = False,
+    recipe: Recipe | None = None,
+    amax_reduction_group: Group = None,
+) -> Iterator[None]:
+    """Run the GEMMs of the forward calls inside the block in FP8. Call backward after the block.
+
+    With `enabled=False, calibrating=True` they stay in high precision, and only record their amax.
+    """
+    outer = mode.get()
+    inherited = None if outer is None else outer.region
+    opened = Region() if enabled and inherited is None else None
+    token = mode.set(
+        Mode(enabled, calibrating, choose_recipe(recipe), amax_reduction_group, inherited or opened)
+    )
+    try:
+        yield
+    finally:
+        mode.reset(token)
+    if opened is not None and torch.is_grad_enabled():
+        opened.update("scaling_fwd")
+
+
+@contextmanager
+def quantized_model_init(
+    enabled: bool = True, recipe: Recipe | None = None, preserve_high_precision_init_val: bool = False
+) -> Iterator[None]:
+    """The layers built inside the block hold their GEMM weights only as `QuantizedTensor`s."""
+    storage = WeightStorage(choose_recipe(recipe), preserve_high_precision_init_val)
+    token = weight_storage.set(storage if enabled else None)
+    try:
+        yield
+    finally:
+        weight_storage.reset(token)
