@@ -1,6 +1,7 @@
 """The `conformance` command. A command's module is imported only when that command is asked for."""
 
 import importlib
+import io
 import sys
 from typing import Any
 
@@ -36,6 +37,8 @@ class _Commands(click.Group):
             formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
 
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # a subject's text may not fit the locale
         try:
             return super().invoke(ctx)
         except click.UsageError as error:

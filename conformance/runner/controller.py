@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import execnet
 import pytest
 from xdist.workermanage import WorkerController
 
@@ -17,7 +18,7 @@ from conformance.errors import UsageError
 from conformance.plain_data import from_plain, to_plain
 from conformance.records import Record
 from conformance.runner import settings as defaults
-from conformance.runner.hosts import PYTEST_ENVIRONMENT, Ending, Process
+from conformance.runner.hosts import LOST, PYTEST_ENVIRONMENT, Ending, Process, gist
 from conformance.runner.planning import Phase, Slot
 from conformance.runner.scheduler import DeviceScheduling
 from conformance.runner.settings import Settings
@@ -53,6 +54,8 @@ def run_phase(
     arguments += [f"--tx={slot.host.worker_spec}//slot={number}" for number, slot in enumerate(phase.slots)]
     with _environment(PYTEST_ENVIRONMENT):
         status = pytest.main(arguments, plugins=[controller])
+    if isinstance(controller.stopped_by, (*LOST, execnet.HostNotFound)):
+        raise UsageError(f"cannot start a worker: {gist(controller.stopped_by)}; --resume runs the rest")
     if controller.stopped_by:
         raise controller.stopped_by
     if status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
@@ -150,13 +153,12 @@ class Controller:
     def _account_for_death(self, node: WorkerController, worker: _Worker) -> None:
         ending, spec = worker.process.end("dead"), node.gateway.spec
         spec.popen = True  # the replacement is made from this spec
-        host_lost = bool(spec.via) and not node.nodemanager.group[spec.via].hasreceiver()
         if worker.running is None:
             self._failed_starts[worker.slot] += 1
-        elif not host_lost and worker.overdue in (None, worker.running):
+        elif not ending.host_lost and worker.overdue in (None, worker.running):
             self._settle(node, worker.running, self._obituary(worker, ending))
         self._scheduler.release(node)
-        if host_lost:
+        if ending.host_lost:
             spec.via = None  # xdist insists on a replacement, so it gets an idle one here
             self._give_up(worker.slot, f"the connection to {worker.slot.host.name} was lost")
         elif self._failed_starts[worker.slot] == _FAILED_STARTS:
@@ -199,6 +201,9 @@ class Controller:
         self._finished.set()
         for worker in self._workers.values():
             worker.process.end("unwanted")
+        for process in self._processes:
+            if process.remote:
+                process.end("unwanted")  # while its host is still connected
         try:
             self._save_reports_in_flight(session)
             return (yield)  # xdist lets the workers that finished exit by themselves

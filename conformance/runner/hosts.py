@@ -77,6 +77,11 @@ def _parse_host(text: str) -> Host:
     return Host(name, "//".join([*parts, f"id={name}", "execmodel=thread"]))
 
 
+def gist(error: BaseException) -> str:
+    """The last line, which in a remote traceback is the exception."""
+    return (str(error).strip() or type(error).__name__).splitlines()[-1]
+
+
 def import_path() -> list[str]:
     """The controller's import path, made to hold this package even where it was never installed."""
     root = str(Path(__file__).parents[2])
@@ -87,6 +92,7 @@ def import_path() -> list[str]:
 class Ending:
     status: int | None
     output: str
+    host_lost: bool = False
 
     @property
     def cause(self) -> str:
@@ -113,6 +119,11 @@ class Process:
     """A new gateway's process, from before it imports the subject until it and its children are gone."""
 
     def __init__(self, gateway: execnet.Gateway, via: execnet.Gateway | None) -> None:
+        self.remote = via is not None
+        if self.remote:
+            # execnet raises when it shuts down a relayed gateway that has died, and has no public way to
+            # forget one. `end` does that job instead.
+            gateway._group._gateways.remove(gateway)
         channel = gateway.remote_exec(_ISOLATE)
         channel.send(None if via else import_path())
         self._identity = channel.receive()
@@ -127,15 +138,15 @@ class Process:
         """See `process.reap`. Later calls repeat the first one's answer."""
         with self._lock:
             if self._ending is None:
-                self._ending = Ending(*self._reap(state))
+                self._ending = self._reap(state)
             return self._ending
 
-    def _reap(self, state: str) -> tuple[int | None, str]:
+    def _reap(self, state: str) -> Ending:
         if self._reaper is None:
             pid, log = self._identity
-            return process.reap(pid, log, state)
+            return Ending(*process.reap(pid, log, state))
         try:
             self._reaper.send(state)
-            return self._reaper.receive(timeout=30)
+            return Ending(*self._reaper.receive(timeout=30))
         except LOST:
-            return None, ""
+            return Ending(None, "", host_lost=True)

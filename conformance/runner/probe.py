@@ -10,7 +10,7 @@ from conformance.errors import UsageError
 from conformance.plain_data import from_plain
 from conformance.results import DeviceInfo
 from conformance.runner import settings as defaults
-from conformance.runner.hosts import LOST, Host, Process
+from conformance.runner.hosts import LOST, Host, Process, gist
 from conformance.runner.settings import Settings
 
 _DESCRIBE = """
@@ -53,7 +53,7 @@ def _ask(group: execnet.Group, host: Host, settings: Settings) -> tuple[Process,
         gateway = group.makegateway(f"{host.worker_spec}//execmodel=main_thread_only")
         process = Process(gateway, via)
     except (*LOST, execnet.HostNotFound, ValueError, OverflowError) as error:
-        raise UsageError(f"cannot start a worker on {host.name or 'this machine'}: {_gist(error)}") from error
+        raise UsageError(f"cannot start a worker on {host.name or 'this machine'}: {gist(error)}") from error
     channel = gateway.remote_exec(_DESCRIBE)
     channel.send((defaults.BACKEND, settings.subject, settings.devices))
     return process, channel
@@ -67,14 +67,9 @@ def _answer(host: Host, process: Process, channel: execnet.Channel, settings: Se
     except execnet.TimeoutError as error:
         raise UsageError(f"{loading}: its import took more than {settings.start_seconds:g} s") from error
     except execnet.RemoteError as error:
-        raise UsageError(f"{loading}: {_gist(error)}") from error
+        raise UsageError(f"{loading}: {gist(error)}") from error
     except (OSError, EOFError) as error:
         raise UsageError(f"{loading}: the process that imported it {process.end('dead').cause}") from error
     if "error" in answer:
         raise UsageError(place + answer["error"])
     return from_plain(Description, answer)
-
-
-def _gist(error: BaseException) -> str:
-    """The last line, which in a remote traceback is the exception."""
-    return (str(error).strip() or type(error).__name__).splitlines()[-1]

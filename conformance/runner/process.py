@@ -58,8 +58,9 @@ def reap(pid: int, log: str, state: str) -> tuple[int | None, str]:
         elif state == "hung":
             os.kill(pid, signal.SIGUSR1)
             time.sleep(0.3)
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, psutil.Error):
         os.killpg(pid, signal.SIGKILL)
+        psutil.Process(pid).wait(2)  # a long-lived gateway would otherwise gather zombies
     output = b""
     with contextlib.suppress(OSError), open(log, "rb") as file:
         os.unlink(log)
