@@ -7,7 +7,7 @@ accumulator with one rounding to the destination's dtype, which may be any of th
 import torch
 from torch import Tensor
 
-from fastimpl.kernels import gemm_fp32, gemm_mma, gemm_split_k, gemm_wgrad, groups
+from fastimpl.kernels import gemm_fp32, gemm_mma, gemm_pipeline, gemm_split_k, gemm_wgmma, gemm_wgrad
 from fastimpl.kernels.gemm_problem import (
     TYPES,
     Layout,
@@ -60,7 +60,8 @@ def wgrad(
 def variants() -> list[tuple[Kernel, tuple[str, ...]]]:
     """Every kernel that this module can launch, with the architectures that it serves."""
     portable = [*gemm_mma.KERNELS.values(), *gemm_fp32.KERNELS.values(), gemm_split_k.SUM_SLICES]
-    return [(kernel, ARCHS) for kernel in portable] + groups.variants()
+    hopper = [(kernel, (gemm_pipeline.ARCH,)) for kernel in gemm_wgmma.KERNELS.values()]
+    return [*((kernel, ARCHS) for kernel in portable), *hopper]
 
 
 def _times_weight(
@@ -94,5 +95,7 @@ def _check_dtypes(a_name: str, a: Matrices, b_name: str, b: Matrices) -> None:
 def _launch(problem: Problem) -> None:
     if problem.a.lowest.dtype is torch.float32:
         gemm_fp32.launch(problem)
+    elif gpu := gemm_pipeline.hopper_for(problem):
+        gemm_wgmma.launch(problem, gpu)
     else:
         gemm_mma.launch(problem)

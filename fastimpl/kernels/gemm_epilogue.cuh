@@ -3,6 +3,7 @@
 //
 // Each warp passes its accumulators, 16 rows at a time, through a patch of shared memory of its own, so that
 // it reads and writes whole lines of C. It needs no block-wide barrier, and takes any size and alignment.
+// Types and modes are chosen at run time, once for each patch: what follows the choice is straight-line code.
 #pragma once
 
 #include "gemm_problem.cuh"
@@ -10,16 +11,44 @@
 
 __device__ inline int size_of(Type type) { return type == kFloat32 ? 4 : 2; }
 
-__device__ inline float load_element(const char* from, Type type) {
-  if (type == kFloat32) return *reinterpret_cast<const float*>(from);
-  return widen_16(*reinterpret_cast<const unsigned short*>(from), type == kFloat16);
+// Elements as they lie in memory, T, to and from fp32. Where they have 16 bits, `fp16` says which kind.
+__device__ inline float widen(float bits, bool) { return bits; }
+__device__ inline float4 widen(float4 bits, bool) { return bits; }
+__device__ inline float widen(unsigned short bits, bool fp16) { return widen_16(bits, fp16); }
+__device__ inline float4 widen(uint2 bits, bool fp16) {
+  return {widen_16(bits.x, fp16), widen_16(bits.x >> 16, fp16), widen_16(bits.y, fp16),
+          widen_16(bits.y >> 16, fp16)};
 }
 
-__device__ inline void store_element(char* to, Type type, float value) {
-  if (type == kFloat32) {
-    *reinterpret_cast<float*>(to) = value;
-  } else {
-    *reinterpret_cast<unsigned short*>(to) = narrow_pair(value, value, type == kFloat16);
+__device__ inline void narrow(float& bits, float value, bool) { bits = value; }
+__device__ inline void narrow(float4& bits, float4 value, bool) { bits = value; }
+__device__ inline void narrow(unsigned short& bits, float value, bool fp16) {
+  bits = narrow_pair(value, value, fp16);
+}
+__device__ inline void narrow(uint2& bits, float4 value, bool fp16) {
+  bits = {narrow_pair(value.x, value.y, fp16), narrow_pair(value.z, value.w, fp16)};
+}
+
+__device__ inline float4 operator+(float4 x, float4 y) {
+  return {x.x + y.x, x.y + y.y, x.z + y.z, x.w + y.w};
+}
+
+// C (+)= values, for kCount items of type T that lie `step` bytes apart, of which `count` exist. All old
+// values are asked for before the first is used, to pay their latency once.
+template <class T, int kCount, class Value>
+__device__ inline void write_column(char* first, long long step, int count, const Value (&values)[kCount],
+                                    bool add, bool fp16) {
+  T old[kCount] = {};
+  const char* from = first;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i, from += step) {
+    if (add && i < count) old[i] = *reinterpret_cast<const T*>(from);
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i, first += step) {
+    T bits;
+    narrow(bits, add ? values[i] + widen(old[i], fp16) : values[i], fp16);
+    if (i < count) *reinterpret_cast<T*>(first) = bits;
   }
 }
 
@@ -40,16 +69,28 @@ struct Output {
     pitch = store.row_stride() * size_of(type);
     corner = p.c.at<char>(tile.group) + tile.row * pitch + (long long)tile.col * size_of(type);
     vectors = cols % 4 == 0 && ((reinterpret_cast<long long>(corner) | pitch) & (4 * size_of(type) - 1)) == 0;
+    biased = p.bias.base && !tile.poisoned;
     bias_type = Type(p.bias_type);
-    biased = p.bias.base;
     bias = p.bias.at<char>(tile.group) + (long long)tile.col * size_of(bias_type);
     no_bias = tile.poisoned ? __int_as_float(0x7fffffff) : -0.0f;  // Adding -0 changes no value.
   }
 
   __device__ char* at(int row, int col) const { return corner + row * pitch + col * size_of(type); }
 
-  __device__ float bias_at(int col) const {
-    return biased ? load_element(bias + col * size_of(bias_type), bias_type) + no_bias : no_bias;
+  template <int kCount>
+  __device__ void load_bias(float (&values)[kCount], int col) const {
+    if (!biased) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] = no_bias;
+    } else if (bias_type == kFloat32) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] = (reinterpret_cast<const float*>(bias) + col)[i];
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        values[i] = widen((reinterpret_cast<const unsigned short*>(bias) + col)[i], bias_type == kFloat16);
+      }
+    }
   }
 };
 
@@ -68,10 +109,10 @@ class Patch {
 
   // Takes kCols / 8 accumulator fragments of 16 x 8, as mma.sync and wgmma both lay them out.
   __device__ void put_fragments(const float* fragments) const {
-    const int lane = threadIdx.x % 32;
+    const unsigned lane = threadIdx.x % 32;
 #pragma unroll
     for (int i = 0; i < kCols / 8; ++i) {
-      const unsigned to = address(lane / 4, 8 * i + lane % 4 * 2);
+      const unsigned to = address(lane / 4, i % 4 * 8 + lane % 4 * 2) + i / 4 * 128;
       store_shared(to, fragments[4 * i], fragments[4 * i + 1]);
       store_shared(to + 8 * kCols * 4, fragments[4 * i + 2], fragments[4 * i + 3]);
     }
@@ -82,7 +123,7 @@ class Patch {
   template <int kDown, int kAcross, class Put>
   __device__ void write(const Output& out, int row, int col, Put put) const {
 #pragma unroll 1
-    for (int i = 0; i < kDown * kAcross; ++i) {
+    for (unsigned i = 0; i < kDown * kAcross; ++i) {
       const int top = row + i / kAcross * 16, left = col + i % kAcross * kCols;
       if (top >= out.rows || left >= out.cols) continue;
 #pragma unroll
@@ -100,80 +141,53 @@ class Patch {
   }
 
  private:
-  static constexpr int kLanesPerRow = kCols / 4, kRowsPerPass = 32 / kLanesPerRow,
-                       kPasses = 16 / kRowsPerPass;
+  __device__ static unsigned index(unsigned row, unsigned col) { return row * kCols + (col ^ (row % 4 * 8)); }
 
-  __device__ static int index(int row, int col) { return row * kCols + (col ^ (row % 4 * 8)); }
-
-  __device__ static void add_to(float4& sum, float4 term) {
-    sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
-  }
-
-  // Four columns a lane. All old values are asked for before the first is used, to pay their latency once.
+  // Four columns a lane.
   __device__ void write_vectors(const Output& out, int top, int left) const {
-    const int lane = threadIdx.x % 32, row = lane / kLanesPerRow, col = lane % kLanesPerRow * 4;
+    constexpr int kLanesPerRow = kCols / 4, kRowsPerPass = 32 / kLanesPerRow, kPasses = 16 / kRowsPerPass;
+    const int row = threadIdx.x % 32 / kLanesPerRow, col = threadIdx.x % kLanesPerRow * 4;
     if (left + col >= out.cols) return;
+    float bias[4];
+    out.load_bias(bias, left + col);
+    float4 sums[kPasses];
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      const int down = i * kRowsPerPass;
+      const float* from = values_ + index(row + down % 4, col) + down / 4 * 4 * kCols;
+      sums[i] = *reinterpret_cast<const float4*>(from) + float4{bias[0], bias[1], bias[2], bias[3]};
+    }
     char* const first = out.at(top + row, left + col);
     const long long step = kRowsPerPass * out.pitch;
-    const int rows_left = out.rows - top - row;
-    const float4 bias = {out.bias_at(left + col), out.bias_at(left + col + 1), out.bias_at(left + col + 2),
-                         out.bias_at(left + col + 3)};
-    const auto sum_of = [&](int pass) {
-      float4 sum = *reinterpret_cast<const float4*>(values_ + index(row + pass * kRowsPerPass, col));
-      add_to(sum, bias);
-      return sum;
-    };
-    if (out.type == kFloat32) {
-      float4 old[kPasses];
-#pragma unroll
-      for (int i = 0; i < kPasses; ++i) {
-        old[i] = {-0.0f, -0.0f, -0.0f, -0.0f};
-        if (out.add && i * kRowsPerPass < rows_left) old[i] = *reinterpret_cast<float4*>(first + i * step);
-      }
-#pragma unroll
-      for (int i = 0; i < kPasses; ++i) {
-        add_to(old[i], sum_of(i));
-        if (i * kRowsPerPass < rows_left) *reinterpret_cast<float4*>(first + i * step) = old[i];
-      }
-      return;
+    const int count = unsigned(out.rows - top - row + kRowsPerPass - 1) / kRowsPerPass;
+    if (out.add) {
+      // A whole patch of an fp32 main_grad is worth a copy with no predicates.
+      const bool usual = out.type == kFloat32 && top + 16 <= out.rows;
+      if (usual) return write_column<float4>(first, step, kPasses, sums, true, false);
+      if (out.type == kFloat32) return write_column<float4>(first, step, count, sums, true, false);
+      return write_column<uint2>(first, step, count, sums, true, out.type == kFloat16);
     }
-    const bool fp16 = out.type == kFloat16;
-    uint2 old[kPasses];
-#pragma unroll
-    for (int i = 0; i < kPasses; ++i) {
-      old[i] = {};
-      if (out.add && i * kRowsPerPass < rows_left) old[i] = *reinterpret_cast<uint2*>(first + i * step);
-    }
-#pragma unroll
-    for (int i = 0; i < kPasses; ++i) {
-      float4 sum = sum_of(i);
-      if (out.add) {
-        add_to(sum, {widen_16(old[i].x, fp16), widen_16(old[i].x >> 16, fp16), widen_16(old[i].y, fp16),
-                     widen_16(old[i].y >> 16, fp16)});
-      }
-      const uint2 bits = {narrow_pair(sum.x, sum.y, fp16), narrow_pair(sum.z, sum.w, fp16)};
-      if (i * kRowsPerPass < rows_left) *reinterpret_cast<uint2*>(first + i * step) = bits;
-    }
+    if (out.type == kFloat32) return write_column<float4>(first, step, count, sums, false, false);
+    if (out.type == kFloat16) return write_column<uint2>(first, step, count, sums, false, true);
+    write_column<uint2>(first, step, count, sums, false, false);
   }
 
-  // One column a lane, four rows in flight.
+  // One column a lane, eight rows at a time.
   __device__ void write_elements(const Output& out, int top, int left) const {
-    const int rows = min(16, out.rows - top);
 #pragma unroll 1
     for (int col = threadIdx.x % 32; col < min(kCols, out.cols - left); col += 32) {
-      const float bias = out.bias_at(left + col);
+      float bias[1], sums[8];
+      out.load_bias(bias, left + col);
 #pragma unroll 1
-      for (int row = 0; row < rows; row += 4) {
+      for (int row = 0; row < min(16, out.rows - top); row += 8) {
+#pragma unroll
+        for (int i = 0; i < 8; ++i) sums[i] = (values_ + row * kCols)[index(i, col)] + bias[0];
         char* const first = out.at(top + row, left + col);
-        float old[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          old[i] = out.add && row + i < rows ? load_element(first + i * out.pitch, out.type) : -0.0f;
-        }
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const float sum = (values_[index(row + i, col)] + bias) + old[i];
-          if (row + i < rows) store_element(first + i * out.pitch, out.type, sum);
+        const int count = out.rows - top - row;
+        if (out.type == kFloat32) {
+          write_column<float>(first, out.pitch, count, sums, out.add, false);
+        } else {
+          write_column<unsigned short>(first, out.pitch, count, sums, out.add, out.type == kFloat16);
         }
       }
     }

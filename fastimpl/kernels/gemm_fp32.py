@@ -12,4 +12,4 @@ KERNELS = {
 
 
 def launch(problem: Problem) -> None:
-    KERNELS[problem.layout](problem.tiles(128), 256, (problem.packed,), 0, problem.buffers)
+    KERNELS[problem.layout](problem.tiles(64), 128, (problem.packed,), 0, problem.buffers)

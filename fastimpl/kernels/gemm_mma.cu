@@ -33,11 +33,18 @@ class Operand {
     corner_ += kKMajor ? kTileK : kTileK * ld_;
   }
 
-  // Four 8 x 8 blocks from (first, k) on. Their order is that of mma's A operand: down, then along K.
-  __device__ static void load_fragment(unsigned (&fragment)[4], unsigned tile, int first, int k) {
-    const unsigned lane = threadIdx.x % 32, down = first + lane / 8 % 2 * 8, along = k + lane / 16 * 8;
+  // 64 x 16 values from (first, k) on, 16 x 16 at a time. mma takes the 8 x 8 blocks of A down first, and
+  // those of B along K first; any other order would cost a register move for each.
+  template <bool kIsA>
+  __device__ static void load_fragments(unsigned (&fragments)[4][4], unsigned tile, int first, int k) {
+    const unsigned lane = threadIdx.x % 32, inner = lane / 8 % 2 * 8, outer = lane / 16 * 8;
+    const unsigned down = first + (kIsA ? inner : outer), along = k + (kIsA ? outer : inner);
     const unsigned at = kKMajor ? offset(down + lane % 8, along) : offset(along + lane % 8, down);
-    load_matrices<!kKMajor>(fragment, tile + at);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      load_matrices<!kKMajor>(fragments[i],
+                              kKMajor ? tile + at + 16 * i * kCols * 2 : tile + (at ^ 16 * i * 2));
+    }
   }
 
  private:
@@ -95,18 +102,16 @@ struct Fragments {
   unsigned a[4][4], b[4][4];
 
   __device__ void load(unsigned stage, int row, int col, int k) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      OperandA::load_fragment(a[i], stage, row + 16 * i, k);
-      OperandB::load_fragment(b[i], stage + kOperandBytes, col + 16 * i, k);
-    }
+    OperandA::load_fragments<true>(a, stage, row, k);
+    OperandB::load_fragments<false>(b, stage + kOperandBytes, col, k);
   }
 
   __device__ void multiply_into(float (&sums)[4][32]) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
 #pragma unroll
-      for (int j = 0; j < 8; ++j) mma<FP16>(&sums[i][4 * j], a[i], b[j / 2][j % 2], b[j / 2][j % 2 + 2]);
+      for (int j = 0; j < 8; ++j)
+        mma<FP16>(&sums[i][4 * j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
     }
   }
 };
@@ -121,14 +126,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) gemm_mma(const __grid_
   const int steps = (tile.k + kTileK - 1) / kTileK;
   const auto stage = [&](unsigned step) { return shared + step % kStages * kStageBytes; };
   const auto load = [&](int step) {
-    if (step < steps) {
+    if (step <= steps) {  // The loop below reads one stage too many, which saves it a branch.
       a.load_next(stage(step), tile.k - step * kTileK);
       b.load_next(stage(step) + kOperandBytes, tile.k - step * kTileK);
     }
     commit_copies();
   };
 
-  const int warp = threadIdx.x / 32, row = warp / 2 * 64, col = warp % 2 * 64;
+  const int warp = uniform_warp(), row = warp / 2 * 64, col = warp % 2 * 64;
   const bool inside = row < tile.rows && col < tile.cols;
   float sums[4][32] = {};
   Fragments even, odd;  // One set is loaded while the other is multiplied.
@@ -137,24 +142,20 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) gemm_mma(const __grid_
   for (int step = 0; step < kStages - 1; ++step) load(step);
   wait_for_copies<kStages - 2>();
   __syncthreads();
-  if (inside && steps) even.load(shared_address(stage(0)), row, col, 0);
+  even.load(shared_address(stage(0)), row, col, 0);
 
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
     load(step + kStages - 1);  // Into the stage that was last read before the previous barrier.
-    if (inside) {
-      odd.load(shared_address(stage(step)), row, col, 16);
-      even.multiply_into(sums);
-    }
+    odd.load(shared_address(stage(step)), row, col, 16);
+    if (inside) even.multiply_into(sums);
     wait_for_copies<kStages - 2>();
     __syncthreads();
-    if (inside) {
-      if (step + 1 < steps) even.load(shared_address(stage(step + 1)), row, col, 0);
-      odd.multiply_into(sums);
-    }
+    even.load(shared_address(stage(step + 1)), row, col, 0);
+    if (inside) odd.multiply_into(sums);
   }
+  __syncthreads();  // The patches take the stages' place.
 
-  // No stage was read or written after the last barrier, so the patches can take their place.
   const Patch<64> patch(shared, warp);
   patch.write<4, 1>(Output(p, tile), row, col, [&](int i) { patch.put_fragments(sums[i]); });
 }

@@ -82,14 +82,16 @@ def describe(tensor: Tensor) -> str:
 
 def matrix(name: str, tensor: Tensor, tables: Tables) -> Matrices:
     """One matrix that all groups share."""
-    if tensor.dim() != 2 or not takes(tensor) or tensor.device != tables.device:
+    strides = tensor.stride()
+    if len(strides) != 2 or not (strides[1] == 1 or takes(tensor)) or tensor.device != tables.device:
         raise ValueError(
             f"{name} must be a matrix with contiguous rows on {tables.device}, not {describe(tensor)}"
         )
     rows, cols = tensor.shape
-    if max(rows, cols) > MAX_ROWS:
+    if rows > MAX_ROWS or cols > MAX_ROWS:
         raise ValueError(f"{name} has shape {(rows, cols)}, and the kernels take sides up to {MAX_ROWS}")
-    pointer, ld = tensor.data_ptr(), tensor.stride(0)
+    # A single row's stride is arbitrary, and should not choose the kernel.
+    pointer, ld = tensor.data_ptr(), strides[0] if rows > 1 else -(-cols // 16) * 16
     tables.buffers.append(tensor)
     aligned = (pointer | ld * tensor.element_size()) % 16 == 0
     return Matrices(tensor, rows, cols, ld, 0, aligned, pack_per_group(0, pointer, 0))

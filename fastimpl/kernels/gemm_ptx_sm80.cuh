@@ -3,6 +3,9 @@
 
 __device__ inline unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// The warp's index. The shuffle tells the compiler that branches on it do not diverge.
+__device__ inline int uniform_warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
 // Reads only the first `bytes` bytes, and fills the rest with zeros.
 __device__ inline void copy_async_16(unsigned to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(__cvta_generic_to_global(from)),
@@ -80,4 +83,23 @@ __device__ inline float widen_16(unsigned short bits, bool fp16) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return fp16 ? value : __uint_as_float(unsigned(bits) << 16);
+}
+
+// Two of a word's four FP8 values as fp16, which holds every one of them exactly.
+template <bool kE5m2>
+__device__ inline unsigned widen_fp8_pair(unsigned four, bool upper) {
+  const unsigned bytes = __byte_perm(four, 0, upper ? 0x3424 : 0x1404);  // Each in the top of its half.
+  if (kE5m2) return bytes;
+  unsigned pair;
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
+      : "=r"(pair)
+      : "h"(static_cast<unsigned short>(upper ? four >> 16 : four)));
+#else
+  // With its exponent moved one bit down, a value reads as 2^-8 of itself, subnormals included. Only the
+  // magnitude of all ones, which is NaN, carries into the exponent's top bit.
+  const unsigned magnitude = (bytes & 0x7f007f00) >> 1, nan = (magnitude + 0x00800080) & 0x40004000;
+  asm("mul.f16x2 %0, %1, %2;" : "=r"(pair) : "r"((bytes & 0x80008000) | magnitude | nan), "r"(0x5c005c00));
+#endif
+  return pair;
 }

@@ -57,7 +57,7 @@ __device__ inline bool splits_valid(const Splits& splits) {
   }
 #pragma unroll 1
   for (int lanes = 16; lanes; lanes /= 2) total = min(total + __shfl_xor_sync(~0u, total, lanes), too_many);
-  return total == splits.rows;
+  return __ballot_sync(~0u, total == splits.rows);  // The vote tells the compiler that the lanes agree.
 }
 
 // Walks forward over valid splits, 32 groups a step. Whole warps call it, with targets that never decrease.

@@ -1,0 +1,205 @@
+"""The three GEMMs of a linear layer on FP8 operands, dense or grouped.
+
+Every operand is K-major, so a columnwise form is stored transposed. In a grouped columnwise form, each group
+begins at its `groups.padded_start`, and zeros follow it up to the next multiple of 128.
+"""
+
+import functools
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastimpl.kernels import gemm_pipeline, gemm_wgrad
+from fastimpl.kernels.gemm_problem import (
+    Layout,
+    Matrices,
+    Outer,
+    Problem,
+    alike_pointers,
+    check_count,
+    count_groups,
+    cut_m,
+    describe,
+    matrices,
+    matrix,
+)
+from fastimpl.kernels.groups import PerGroup, Splits, Tables, pack_per_group
+from fastimpl.runtime import ARCHS, Kernel
+
+__all__ = ["Operand", "dgrad", "fprop", "variants", "wgrad"]
+
+# The `Scaling` of gemm_scales.cuh for each shape of block.
+_SCALINGS = {None: 0, (1, 128): 1, (128, 128): 1, (1, 32): 2}
+_MICROSCALING = 2
+_WIDEN_SHARED_BYTES = 72 * 1024
+_pack_strides = struct.Struct("qqi4x").pack
+_pack_quantization = struct.Struct("i??2x").pack
+
+
+def _kernels(name: str, shared_bytes: int) -> dict[torch.dtype, Kernel]:
+    source = Path(__file__).with_name(f"{name}.cu")
+    return {
+        dtype: Kernel(source, name, {"A_E5M2": dtype is torch.float8_e5m2, "SHARED_BYTES": shared_bytes})
+        for dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
+    }
+
+
+_WGMMA = _kernels("gemm_fp8_wgmma", gemm_pipeline.SHARED_BYTES)
+_WIDEN = _kernels("gemm_fp8_widen", _WIDEN_SHARED_BYTES)
+
+
+class Operand(NamedTuple):
+    """FP8 values [R, K], with rows on multiples of 16 bytes, and what to multiply them by.
+
+    | block      | scale_inv, with any strides and any padding |
+    |------------|---------------------------------------------|
+    | None       | fp32, one for each group                    |
+    | (1, 128)   | fp32 [R, K / 128]                           |
+    | (128, 128) | fp32 [R / 128, K / 128]                     |
+    | (1, 32)    | uint8 E8M0 [R, K / 32]                      |
+
+    Only a gradient may be E5M2. Weights have one such matrix, and one set of scales, for each group.
+    """
+
+    data: PerGroup
+    scale_inv: PerGroup
+    block: tuple[int, int] | None = None
+
+
+def fprop(
+    x: Operand, weight: Operand, bias: PerGroup | None = None, splits: Splits | None = None, *, out: Tensor
+) -> Tensor:
+    """out[rows of g] = x[rows of g] @ weight[g].T + bias[g], from the rowwise forms."""
+    return _times_weight("x", x, weight, bias, splits, out)
+
+
+def dgrad(dy: Operand, weight: Operand, splits: Splits | None = None, *, out: Tensor) -> Tensor:
+    """out[rows of g] = dy[rows of g] @ weight[g], from the rowwise dy and the columnwise weight."""
+    return _times_weight("dy", dy, weight, None, splits, out)
+
+
+def wgrad(
+    dy: Operand, x: Operand, out: gemm_wgrad.Outputs, mode: gemm_wgrad.Modes, splits: Splits | None = None
+) -> None:
+    """out[g] (+)= dy[rows of g].T @ x[rows of g], from the columnwise forms. See `gemm.wgrad`."""
+    dy_data = _single("dy", dy.data)
+    tables = Tables(dy_data.device)
+    a, b = matrix("dy", dy_data, tables), matrix("x", _single("x", x.data), tables)
+    scaling = _check_pair("dy", dy, a, "x", x, b)
+    rows = a.cols if splits is None else splits.rows
+    count = count_groups(splits, rows, tables.device)
+    if splits is not None and a.cols != splits.padded_rows:
+        raise ValueError(
+            f"dy has {a.cols} columns, but these m_splits need {splits.padded_rows} with padding"
+        )
+    quantization = (
+        _scales("dy", dy, a.rows, a.cols, count, False, tables)
+        + _scales("x", x, b.rows, b.cols, count, False, tables)
+        + _pack_quantization(scaling, True, splits is not None)
+    )
+    multiply = functools.partial(_launch, scaling=scaling, quantization=quantization)
+    gemm_wgrad.launch(Outer(a, b, a.rows, b.rows, rows), out, mode, splits, tables, multiply)
+
+
+def variants() -> list[tuple[Kernel, tuple[str, ...]]]:
+    """Every kernel of this module, with the architectures that it serves."""
+    hopper: tuple[str, ...] = (gemm_pipeline.ARCH,)
+    return [(kernel, ARCHS) for kernel in _WIDEN.values()] + [(kernel, hopper) for kernel in _WGMMA.values()]
+
+
+def _times_weight(
+    name: str, rows: Operand, weight: Operand, bias: PerGroup | None, splits: Splits | None, out: Tensor
+) -> Tensor:
+    data = _single(name, rows.data)
+    tables = Tables(data.device)
+    a = matrix(name, data, tables)
+    count = count_groups(splits, a.rows, tables.device)
+    b = matrices("weight", weight.data, count, tables)
+    scaling = _check_pair(name, rows, a, "weight", weight, b)
+    scaled_rows = splits.padded_rows if splits and count > 1 and rows.block == (128, 128) else a.rows
+    quantization = (
+        _scales(name, rows, scaled_rows, a.cols, count, False, tables)
+        + _scales("weight", weight, b.rows, b.cols, count, True, tables)
+        + _pack_quantization(scaling, False, False)
+    )
+    _launch(cut_m(Layout.FPROP, a, b, b.rows, bias, splits, out, tables), scaling, quantization)
+    return out
+
+
+def _launch(problem: Problem, scaling: int, quantization: bytes) -> None:
+    dtype, gpu = problem.a.lowest.dtype, gemm_pipeline.hopper_for(problem)
+    if gpu is None or scaling == _MICROSCALING:
+        _WIDEN[dtype](
+            problem.tiles(128), 256, (problem.packed, quantization), _WIDEN_SHARED_BYTES, problem.buffers
+        )
+    else:
+        a, b = gemm_pipeline.matrix_map(problem.a), gemm_pipeline.matrix_map(problem.b)
+        gemm_pipeline.launch(_WGMMA[dtype], gpu, problem, a, b, quantization)
+
+
+def _single(name: str, tensors: PerGroup) -> Tensor:
+    if not isinstance(tensors, Tensor):
+        raise ValueError(f"{name} must hold all groups in one tensor")
+    return tensors
+
+
+def _check_pair(a_name: str, first: Operand, a: Matrices, b_name: str, second: Operand, b: Matrices) -> int:
+    """Returns the scaling that the two have in common."""
+    if a.lowest.dtype not in _WIDEN or b.lowest.dtype is not torch.float8_e4m3fn:
+        raise ValueError(
+            f"{a_name} must be E4M3 or E5M2, and {b_name} E4M3, not {a.lowest.dtype} and {b.lowest.dtype}"
+        )
+    if a.cols != b.cols:
+        raise ValueError(f"{a_name} has {a.cols} columns, but {b_name} has {b.cols}")
+    for name, operand in (a_name, a), (b_name, b):
+        if operand.rows and operand.cols and not operand.aligned:
+            raise ValueError(
+                f"every row of {name} must begin on a multiple of 16 bytes: {describe(operand.lowest)}"
+            )
+    scaling = _SCALINGS.get(first.block)
+    if scaling is None or scaling != _SCALINGS.get(second.block):
+        raise ValueError(
+            f"cannot multiply {a_name} in blocks of {first.block} by {b_name} in blocks of {second.block}"
+        )
+    return scaling
+
+
+def _scales(name: str, operand: Operand, rows: int, k: int, count: int, own: bool, tables: Tables) -> bytes:
+    """A `Scales` struct. With `own`, each group has its own matrix of block scales."""
+    name, block, scales = f"{name}'s scale_inv", operand.block, operand.scale_inv
+    dtype = torch.uint8 if block == (1, 32) else torch.float32
+    if block is None or own:
+        first, pointers = _of_each_group(name, scales, count, block is None, tables)
+    else:
+        first = _single(name, scales)
+        pointers = pack_per_group(0, first.data_ptr(), 0)
+        tables.buffers.append(first)
+    if block is None:
+        need, fits = [1], first.numel() == 1
+    else:
+        need = [-(-rows // block[0]), -(-k // block[1])]
+        fits = first.dim() == 2 and all(have >= least for have, least in zip(first.shape, need, strict=True))
+    if not fits or first.dtype is not dtype or first.device != tables.device:
+        raise ValueError(f"{name} must be {dtype} of shape {need} on {tables.device}, not {describe(first)}")
+    return pointers + (
+        _pack_strides(0, 0, 0) if block is None else _pack_strides(*first.stride(), 7 * (block[0] > 1))
+    )
+
+
+def _of_each_group(
+    name: str, scales: PerGroup, count: int, scalar: bool, tables: Tables
+) -> tuple[Tensor, bytes]:
+    """Group 0's scales, and a `PerGroup` struct of every group's."""
+    if not isinstance(scales, Tensor):
+        check_count(name, len(scales), count)
+        tables.buffers += scales
+        return scales[0], tables.values(alike_pointers(name, scales))
+    if scales.numel() > 1 if scalar else scales.dim() == 3:
+        check_count(name, len(scales), count)
+        return scales[0], tables.pointers(scales)
+    check_count(name, 1, count)
+    tables.buffers.append(scales)
+    return scales, pack_per_group(0, scales.data_ptr(), 0)

@@ -1,0 +1,53 @@
+"""The host's side of gemm_pipeline.cuh: when the Hopper kernels serve, their tiles, and their tensor maps."""
+
+import os
+from typing import Any
+
+from fastimpl.kernels.gemm_problem import Matrices, Problem
+from fastimpl.runtime import Kernel, Target, target
+from fastimpl.tensor_map import TensorMap
+
+ARCH = "sm_90a"
+SHARED_BYTES = 226 * 1024
+_THREADS = 384
+# An estimate of a narrow tile's time over a wide one's: half the products, but two thirds of the bytes.
+_NARROW_COST = 0.6
+
+
+def hopper_for(problem: Problem) -> Target | None:
+    """The GPU, if it has wgmma and TMA can read both operands."""
+    forced = os.environ.get("FASTIMPL_GEMM")
+    if forced == "mma":
+        return None
+    if forced and forced != "wgmma":
+        raise ValueError(f"FASTIMPL_GEMM must be mma or wgmma, not {forced!r}")
+    gpu = target(problem.a.lowest.device)
+    if gpu.arch == ARCH:
+        return gpu if _mappable(problem.a) and _mappable(problem.b) else None
+    if forced:
+        raise ValueError(f"FASTIMPL_GEMM=wgmma needs {ARCH}, but the device is {gpu.arch}")
+    return None
+
+
+def _mappable(operand: Matrices) -> bool:
+    return operand.aligned and operand.rows > 0 and 0 < operand.cols <= operand.ld
+
+
+def tile_width(problem: Problem, sms: int) -> int:
+    """The width that needs less time for its whole waves of tiles. It changes no bit of the result."""
+    narrow_waves, wide_waves = -(-problem.tiles(128) // sms), -(-problem.tiles(256) // sms)
+    return 128 if narrow_waves * _NARROW_COST < wide_waves else 256
+
+
+def matrix_map(operand: Matrices) -> TensorMap:
+    """Coordinates (column, row, low, high), where the last two choose the group: see `in_group`."""
+    size = operand.lowest.element_size()
+    low, high = min(operand.span >> 4, 2**24 - 1) + 1, (operand.span >> 28) + 1
+    dims, strides = (operand.cols, operand.rows, low, high), (operand.ld * size, 16, 2**28)
+    return TensorMap(operand.lowest, dims, strides, (128 // size, 64, 1, 1), 128)
+
+
+def launch(kernel: Kernel, gpu: Target, problem: Problem, a: TensorMap, b: TensorMap, *more: Any) -> None:
+    width = tile_width(problem, gpu.sms)
+    blocks = min(problem.tiles(width), gpu.sms)
+    kernel(blocks, _THREADS, (a, b, problem.packed, *more, width), SHARED_BYTES, problem.buffers)
