@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+C_SOURCES = $(shell find fastimpl conformance examples tests -name '*.cu' -o -name '*.cuh' -o -name '*.[ch]pp')
+
+.PHONY: run test soak lint peers
+
+# Checks fastimpl, and writes reports/latest/index.html. For more: make run ARGS="--level standard"
+run: $(READY)
+	$(BIN)/python -m conformance run $(ARGS)
+
+test: $(READY) peers
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+# The checks that take too long for CI.
+soak: $(READY) peers
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m soak $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run -Werror $(C_SOURCES)
+	$(BIN)/lint-imports
+
+# Other people's implementations, each in a folder of its own, for the tests.
+peers: $(READY)
+	$(BIN)/python peers/install.py
+
+# torch goes first and alone, so that no other package's range chooses its version.
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt torch
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
