@@ -1,0 +1,85 @@
+"""Checks on what callers pass. Each error names the argument."""
+
+import math
+import operator
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Setting(NamedTuple):
+    """What a forward call's arguments and surroundings mean for all of its stages."""
+
+    device: torch.device
+    dtype: torch.dtype  # The activation dtype.
+    may_cast: bool  # Parameters of another dtype are cast, not refused.
+    needs_dx: bool
+    is_first_microbatch: bool | None = None
+
+
+def refuse_options(layer: str, options: Mapping[str, Any]) -> None:
+    """Rejects leftover keywords. A communication-overlap option that is switched off asks for nothing."""
+    for name, value in options.items():
+        if not (name.startswith("ub_") or name == "symmetric_ar_type"):
+            raise TypeError(f"{layer} got an unexpected keyword argument {name!r}")
+        if value:
+            raise NotImplementedError(f"{layer} has no communication overlap, so it cannot take {name}")
+
+
+def positive_int(name: str, value: Any) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}") from None
+    if number < 1:
+        raise ValueError(f"{name} must be at least 1, got {number}")
+    return number
+
+
+def epsilon(eps: float) -> float:
+    if not 0 <= eps < math.inf:
+        raise ValueError(f"eps must be finite and not negative, got {eps!r}")
+    return eps
+
+
+def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+    return value
+
+
+def kernel_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
+    if dtype not in DTYPES:
+        raise TypeError(f"{name} must be float32, bfloat16 or float16, got {dtype}")
+    return dtype
+
+
+def parameter_dtype(name: str, dtype: torch.dtype | None) -> torch.dtype:
+    return kernel_dtype(name, torch.get_default_dtype() if dtype is None else dtype)
+
+
+def parameter_device(device: torch.device | str | None) -> torch.device:
+    if device is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return torch.device(device)
+
+
+def check_input(name: str, inp: Tensor) -> tuple[torch.device, torch.dtype | None]:
+    """Returns the input's device, and the dtype that `torch.autocast` asks for there, if it is on."""
+    if not isinstance(inp, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(inp).__name__}")
+    if inp.dtype not in DTYPES:
+        kernel_dtype(f"the dtype of {name}", inp.dtype)
+    if inp.layout is not torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got layout {inp.layout}")
+    if inp.is_cuda:
+        kind = "cuda"
+    elif inp.is_cpu:
+        kind = "cpu"
+    else:
+        raise ValueError(f"{name} must be on a CUDA device or the CPU, but its device is {inp.device}")
+    return inp.device, torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None

@@ -1,0 +1,217 @@
+"""What the layers share as modules: declared parameters, their initialisation, and the GEMM layers' state."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fastimpl import arguments
+from fastimpl.arguments import Setting
+from fastimpl.delay import WgradQueue
+from fastimpl.eager import eager
+from fastimpl.parallel import GroupHandle, Sharding
+from fastimpl.parameters import Declaration, Layout
+
+InitMethod = Callable[[Tensor], Any]
+
+
+def default_init(weight: Tensor) -> None:
+    torch.nn.init.normal_(weight, mean=0.0, std=0.023)
+
+
+class Layer(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self._declarations: list[Declaration] = []
+
+    def _declare(
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        *declarations: Declaration | None,
+        interleave: bool = False,
+    ) -> None:
+        """Registers uninitialised parameters, in the order of `state_dict`."""
+        present = [declaration for declaration in declarations if declaration is not None]
+        self._declarations += present
+        runs = [list(zip(d.names, d.allocate(dtype, device), strict=True)) for d in present]
+        for run in zip(*runs, strict=True) if interleave else runs:
+            for name, tensor in run:
+                self.register_parameter(name, torch.nn.Parameter(tensor))
+        self._tag()
+
+    def _tag(self) -> None:
+        for declaration in self._declarations:
+            for name in declaration.names:
+                if (parameter := self._parameters.get(name)) is not None:
+                    for tag, value in declaration.tags.items():
+                        vars(parameter).setdefault(tag, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._tag()  # A deep copy of a parameter has none of its attributes.
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        super()._apply(*args, **kwargs)
+        self._tag()  # Leaving the meta device makes new parameters.
+        return self
+
+    def reset_parameters(self, defer_init: bool | None = False) -> None:
+        """Initialises the parameters in place. Those on the meta device first move to the default device."""
+        if defer_init:
+            return
+        for declaration in self._declarations:
+            self._materialize(declaration)
+            for parameter in declaration.fetch(self):
+                with torch.no_grad(), self._rng() if declaration.random else contextlib.nullcontext():
+                    self._initialize(declaration, parameter)
+        self._tag()
+
+    def _materialize(self, declaration: Declaration) -> None:
+        old = declaration.fetch(self)
+        if any(parameter.is_meta for parameter in old):
+            new = declaration.allocate(old[0].dtype, arguments.parameter_device(None))
+            for name, before, tensor in zip(declaration.names, old, new, strict=True):
+                if before.is_meta:
+                    setattr(self, name, torch.nn.Parameter(tensor, before.requires_grad))
+
+    def _initialize(self, declaration: Declaration, parameter: Tensor) -> None:
+        for tensor in parameter.unbind() if declaration.layout is Layout.STACKED else (parameter,):
+            declaration.init(tensor)
+
+    def _rng(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def get_extra_state(self) -> Tensor:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def set_extra_state(self, state: Tensor | None) -> None:
+        """Only the GEMM layers have state besides their parameters."""
+
+
+class GemmLayer(Layer):
+    activation_dtype: torch.dtype | None
+
+    def __init__(
+        self,
+        *,
+        name: str | None,
+        bias: bool,
+        return_bias: bool,
+        fuse_wgrad_accumulation: bool,
+        delay_wgrad_compute: bool,
+        sequence_parallel: bool,
+        tp_group: Any,
+        tp_size: int,
+        get_rng_state_tracker: Callable[[], Any] | None,
+        rng_tracker_name: str | None = None,
+        overlap_options: dict[str, Any],
+    ) -> None:
+        super().__init__()
+        arguments.refuse_options(type(self).__name__, overlap_options)
+        self.name = name
+        self.use_bias = bias
+        self.return_bias = return_bias
+        self.apply_bias = bias and not return_bias
+        self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
+        self.delay_wgrad_compute = delay_wgrad_compute
+        self.activation_dtype = None
+        self.tp_size = arguments.positive_int(
+            "tp_size", tp_size if tp_group is None else dist.get_world_size(tp_group)
+        )
+        self.sequence_parallel = bool(sequence_parallel) and self.tp_size > 1
+        self.get_rng_state_tracker = get_rng_state_tracker
+        self.rng_tracker_name = rng_tracker_name
+        self._tp = GroupHandle(tp_group)
+        self._wgrad_queue = WgradQueue()
+        self._wgrad_hooks: list[Callable[[], Any]] = []
+
+    @property
+    def tp_group(self) -> Any:
+        return self._tp.group
+
+    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        """Gives a layer that was made with `tp_size` alone its process group."""
+        if tp_group is not None and (size := dist.get_world_size(tp_group)) != self.tp_size:
+            raise ValueError(f"tp_group has {size} ranks, but the layer was made with tp_size={self.tp_size}")
+        self._tp = GroupHandle(tp_group)
+
+    def sharding(self, parallel_mode: str | None) -> Sharding | None:
+        """None where a projection in this mode has nothing to communicate."""
+        if parallel_mode is None or self.tp_size == 1:
+            return None
+        if self.tp_group is None:
+            raise RuntimeError(
+                f"tp_size={self.tp_size} needs a tp_group: call set_tensor_parallel_group first"
+            )
+        return Sharding(self.tp_group, self.tp_size, parallel_mode == "column", self.sequence_parallel)
+
+    def _rng(self) -> contextlib.AbstractContextManager[Any]:
+        if self.get_rng_state_tracker is None:
+            return contextlib.nullcontext()
+        tracker = self.get_rng_state_tracker()
+        return tracker.fork(self.rng_tracker_name) if self.rng_tracker_name else tracker.fork()
+
+    def _weight_declaration(
+        self,
+        names: list[str],
+        shapes: list[tuple[int, ...]],
+        init_method: InitMethod | None,
+        parallel_mode: str | None,
+        layout: Layout = Layout.PIECES,
+    ) -> Declaration:
+        dim = (layout is Layout.STACKED) + (parallel_mode == "row")
+        tags = self._delay_tags() | _partition_tags(dim)
+        return Declaration(names, shapes, init_method or default_init, layout, random=True, tags=tags)
+
+    def _bias_declaration(
+        self,
+        names: list[str],
+        shapes: list[tuple[int, ...]],
+        parallel_mode: str | None,
+        dtype: torch.dtype,
+        device: torch.device,
+        layout: Layout = Layout.PIECES,
+    ) -> Declaration | None:
+        if not self.use_bias:
+            for name in names:  # API-7
+                setattr(self, name, torch.empty(0, dtype=dtype, device=device))
+            return None
+        tags = self._delay_tags()
+        if parallel_mode == "column":
+            tags |= _partition_tags(int(layout is Layout.STACKED))
+        elif parallel_mode == "row":
+            tags["sequence_parallel"] = self.sequence_parallel
+        return Declaration(names, shapes, torch.nn.init.zeros_, layout, tags=tags)
+
+    def _delay_tags(self) -> dict[str, Any]:
+        return {"skip_backward_post_hook": True} if self.delay_wgrad_compute else {}
+
+    def _prepare(self, inp: Tensor, features: int, is_first_microbatch: bool | None) -> Setting:
+        device, autocast_dtype = arguments.check_input("inp", inp)
+        if inp.ndim == 0 or inp.shape[-1] != features:
+            raise ValueError(f"inp must have shape [..., {features}], got {list(inp.shape)}")
+        dtype = vars(self)["activation_dtype"] = autocast_dtype or inp.dtype  # Module.__setattr__ is slow.
+        needs_dx = inp.requires_grad and torch.is_grad_enabled()
+        return Setting(device, dtype, autocast_dtype is not None, needs_dx, is_first_microbatch)
+
+    def need_backward_dw(self) -> bool:
+        return self.delay_wgrad_compute
+
+    def register_wgrad_accumulation_and_reduce_hooks(self, hook: Callable[[], Any]) -> None:
+        """`hook()` is called each time that `backward_dw` has written a microbatch's gradients."""
+        self._wgrad_hooks.append(hook)
+
+    @eager
+    def backward_dw(self) -> None:
+        """Computes the delayed weight and bias gradients of the oldest waiting microbatch, if any."""
+        if self._wgrad_queue.run_oldest():
+            for hook in self._wgrad_hooks:
+                hook()
+
+
+def _partition_tags(dim: int) -> dict[str, Any]:
+    return {"tensor_model_parallel": True, "partition_dim": dim, "partition_stride": 1}

@@ -1,0 +1,52 @@
+"""Weight gradients that wait for `backward_dw` (DW-1 to DW-4)."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Job:
+    """The rest of one projection's backward, with the tensors that it will read."""
+
+    def __init__(self, run: Callable[[], None], operands: Sequence[Tensor]) -> None:
+        self.run = run
+        self.operands = operands
+        self.versions = [tensor._version for tensor in operands]
+
+    def is_stale(self) -> bool:
+        return self.versions != [tensor._version for tensor in self.operands]
+
+
+class WgradQueue:
+    """A layer's postponed work: the jobs of each microbatch, oldest first."""
+
+    def __init__(self) -> None:
+        self.microbatches: deque[list[Job]] = deque()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WgradQueue, ()  # The jobs write the original's gradients, so a copy of the layer has none.
+
+    def push(self, jobs: list[Job]) -> None:
+        if jobs:
+            self.microbatches.append(jobs)
+
+    def run_oldest(self) -> bool:
+        """Runs on the caller's current stream. Returns whether there was anything to run."""
+        if not self.microbatches:
+            return False
+        jobs = self.microbatches.popleft()
+        if any(job.is_stale() for job in jobs):
+            raise RuntimeError(
+                "a layer's input or output gradient was modified in place between backward and backward_dw, "
+                "so that microbatch's weight gradient cannot be computed"
+            )
+        with torch.no_grad():
+            for job in jobs:
+                job.run()
+                for tensor in job.operands:
+                    if tensor.is_cuda:  # It is freed now, and may belong to another stream's pool.
+                        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+        return True
