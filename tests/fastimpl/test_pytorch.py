@@ -1,0 +1,194 @@
+"""The layers as ordinary modules: copied, moved, compiled and used in place."""
+
+import copy
+import io
+
+import pytest
+import torch
+
+import fastimpl
+import refimpl
+from tests.fastimpl.small_layers import (
+    GEMM_LAYERS,
+    LAYERS,
+    M_SPLITS,
+    OUT,
+    ROWS,
+    SIZES,
+    WIDTH,
+    assert_same,
+    build,
+    call,
+    gemm_weights,
+    gradients,
+    integers,
+    step,
+)
+
+
+def pickled(layer):
+    file = io.BytesIO()
+    torch.save(layer, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+@pytest.mark.parametrize("name", GEMM_LAYERS)
+def test_a_copy_keeps_the_tags_and_leaves_the_queue(name, duplicate):
+    layer = build(name, delay_wgrad_compute=True)
+    expected = step(layer)
+    twin = duplicate(layer)
+    twin.backward_dw()
+    assert all(weight.skip_backward_post_hook and weight.grad is None for weight in gemm_weights(twin))
+    assert_same(step(twin), expected)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_meta_layer_materializes_to_the_ordinary_one(name):
+    torch.manual_seed(0)
+    ordinary = getattr(fastimpl, name)(*SIZES[name])
+    layer = getattr(fastimpl, name)(*SIZES[name], device="meta")
+    assert all(parameter.is_meta for parameter in layer.parameters())
+    torch.manual_seed(0)
+    layer.reset_parameters()
+    assert_same(layer.state_dict(), ordinary.state_dict())
+    assert [vars(p) for p in layer.parameters()] == [vars(p) for p in ordinary.parameters()]
+
+
+def test_reset_parameters_keeps_main_grad():
+    layer = build("Linear", fuse_wgrad_accumulation=True, init_method=torch.nn.init.ones_)
+    buffer = layer.weight.main_grad
+    layer.reset_parameters()
+    assert layer.weight.main_grad is buffer
+    assert_same(layer.weight.data, torch.ones(OUT, WIDTH))
+
+
+def test_only_weights_are_drawn_under_the_rng_tracker():
+    forks = []
+
+    class Tracker:
+        def fork(self, name):
+            forks.append(name)
+            return torch.random.fork_rng(devices=[])
+
+    build("GroupedLinear", get_rng_state_tracker=Tracker, rng_tracker_name="experts")
+    assert forks == ["experts"] * 3
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_to_changes_the_dtype(name):
+    moved, made = build(name).to(torch.bfloat16), build(name, params_dtype=torch.bfloat16)
+    assert_same(step(moved, dtype=torch.bfloat16), step(made, dtype=torch.bfloat16))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_an_output_of_any_rank_can_be_modified_in_place(name):
+    layer = build(name)
+    grads = []
+    for scale in (torch.Tensor.mul, torch.Tensor.mul_):
+        x = integers(2, ROWS // 2, WIDTH).requires_grad_()
+        scale(call(layer, x), 2).sum().backward()
+        grads.append(x.grad)
+    assert_same(*grads)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_parameter_of_any_layout_is_read_right(name):
+    layer, plain = build(name), build(name)
+    for parameter in layer.parameters():
+        parameter.data = torch.stack([parameter.data, -parameter.data], -1)[..., 0]
+    assert_same((step(layer), gradients(layer)), (step(plain), gradients(plain)))
+
+
+@pytest.mark.parametrize("name", ["Linear", "GroupedLinear"])
+def test_under_autocast_the_parameters_may_have_mixed_dtypes(name):
+    results = []
+    for package in (fastimpl, refimpl):
+        layer = build(name, package, **({"parameters_split": ("q", "k")} if name == "Linear" else {}))
+        first = next(layer.parameters())
+        first.data = first.data.half()
+        with torch.autocast("cpu"):
+            results.append((step(layer), gradients(layer)))
+    assert_same(*results)
+
+
+def test_a_parametrized_weight_gets_its_gradient():
+    class Doubled(torch.nn.Module):
+        def forward(self, weight):
+            return 2 * weight
+
+    layer, plain = build("Linear"), build("Linear")
+    torch.nn.utils.parametrize.register_parametrization(layer, "weight", Doubled())
+    step(layer)
+    step(plain)
+    assert_same(layer.parametrizations.weight.original.grad, 2 * plain.weight.grad)
+
+
+def test_a_norm_over_several_dimensions():
+    layer, flat = build("LayerNorm", sizes=((4, WIDTH // 4),)), build("LayerNorm")
+    y, dx = step(layer, forward=lambda layer, x: layer(x.view(ROWS, 4, -1)).flatten(1))
+    assert_same((y, dx, [grad.flatten() for grad in gradients(layer)]), (*step(flat), gradients(flat)))
+
+
+def test_a_second_derivative_is_refused():
+    x = integers(ROWS, WIDTH).requires_grad_()
+    with pytest.raises(RuntimeError, match="create_graph"):
+        torch.autograd.grad(build("Linear")(x).sum(), x, create_graph=True)
+
+
+def test_result_buffers_are_filled_and_not_adopted():
+    layer = build("GroupedLinear")
+    out, dgrad_out = torch.empty(ROWS, OUT), torch.empty(ROWS, WIDTH)
+    y, _ = step(layer, out=out, dgrad_out=dgrad_out)
+    assert_same((out, dgrad_out), step(layer))
+    assert y.data_ptr() == out.data_ptr()
+    assert not out.requires_grad
+
+
+def test_reusing_a_result_buffer_too_early_is_noticed():
+    layer = build("GroupedLinear")
+    out = torch.empty(ROWS, OUT)
+    loss = call(layer, integers(ROWS, WIDTH), out=out).square().sum()
+    call(layer, integers(ROWS, WIDTH, seed=1), out=out)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+def test_device_splits_may_be_reused_before_backward():
+    def forward(layer, x):
+        m_splits = torch.tensor(M_SPLITS)
+        y = layer(x, m_splits)
+        m_splits.copy_(m_splits.flip(0))
+        return y
+
+    layer, plain = build("GroupedLinear"), build("GroupedLinear")
+    assert_same((step(layer, forward=forward), gradients(layer)), (step(plain), gradients(plain)))
+
+
+def test_a_compiled_training_step_gives_the_eager_bits():
+    def train(layers, x):
+        for layer in layers:
+            x = call(layer, x * 2)[..., :WIDTH].relu()
+        x.sum().backward()
+        for layer in layers[:4]:
+            layer.backward_dw()
+        return x
+
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    options = {"fuse_wgrad_accumulation": True, "delay_wgrad_compute": True}
+    results = []
+    for run in (train, torch.compile(train, backend=backend)):
+        layers = [build(name, **options) if name in GEMM_LAYERS else build(name) for name in LAYERS]
+        model = torch.nn.Sequential(build("Linear", sizes=(WIDTH, WIDTH)), torch.nn.ReLU(), build("RMSNorm"))
+        if run is not train:
+            model.compile(backend=backend)
+        outputs = [run(layers, model(integers(ROWS, WIDTH, seed=seed))) for seed in range(2)]
+        results.append((outputs, [gradients(module) for module in (*layers, model)]))
+    assert graphs
+    assert_same(*results)
