@@ -127,7 +127,7 @@ class GemmLayer(Layer):
         self.rng_tracker_name = rng_tracker_name
         self._tp = GroupHandle(tp_group)
         self._wgrad_queue = WgradQueue()
-        self._wgrad_hooks: list[Callable[[], Any]] = []
+        self.wgrad_accumulation_and_reduce_hooks: list[Callable[[], Any]] = []
 
     @property
     def tp_group(self) -> Any:
@@ -163,8 +163,7 @@ class GemmLayer(Layer):
         parallel_mode: str | None,
         layout: Layout = Layout.PIECES,
     ) -> Declaration:
-        dim = (layout is Layout.STACKED) + (parallel_mode == "row")
-        tags = self._delay_tags() | _partition_tags(dim)
+        tags = self._delay_tags() | _partition_tags(1 if parallel_mode == "row" else 0)
         return Declaration(names, shapes, init_method or default_init, layout, random=True, tags=tags)
 
     def _bias_declaration(
@@ -182,7 +181,7 @@ class GemmLayer(Layer):
             return None
         tags = self._delay_tags()
         if parallel_mode == "column":
-            tags |= _partition_tags(int(layout is Layout.STACKED))
+            tags |= _partition_tags(0)
         elif parallel_mode == "row":
             tags["sequence_parallel"] = self.sequence_parallel
         return Declaration(names, shapes, torch.nn.init.zeros_, layout, tags=tags)
@@ -203,13 +202,13 @@ class GemmLayer(Layer):
 
     def register_wgrad_accumulation_and_reduce_hooks(self, hook: Callable[[], Any]) -> None:
         """`hook()` is called each time that `backward_dw` has written a microbatch's gradients."""
-        self._wgrad_hooks.append(hook)
+        self.wgrad_accumulation_and_reduce_hooks.append(hook)
 
     @eager
     def backward_dw(self) -> None:
         """Computes the delayed weight and bias gradients of the oldest waiting microbatch, if any."""
         if self._wgrad_queue.run_oldest():
-            for hook in self._wgrad_hooks:
+            for hook in self.wgrad_accumulation_and_reduce_hooks:
                 hook()
 
 

@@ -1,6 +1,5 @@
 """Concatenation that copies nothing when the pieces already lie side by side (CAT-1 to CAT-4)."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +16,12 @@ def _joined_shape(tensors: Sequence[Tensor], dim: int) -> list[int]:
     shape = list(tensors[0].shape)
     shape[dim] = sum(tensor.shape[dim] for tensor in tensors)
     return shape
+
+
+def common_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
+    """Any two of the kernels' dtypes promote to float32."""
+    dtypes = {tensor.dtype for tensor in tensors}
+    return dtypes.pop() if len(dtypes) == 1 else torch.float32
 
 
 def adjacent_view(tensors: Sequence[Tensor], dim: int) -> Tensor | None:
@@ -60,7 +65,7 @@ class _NoopCat(torch.autograd.Function):
             return view
         for i, dtype in enumerate(ctx.dtypes):
             kernel_dtype(f"the dtype of tensors[{i}]", dtype)
-        return concatenate(tensors, dim, functools.reduce(torch.promote_types, ctx.dtypes))
+        return concatenate(tensors, dim, common_dtype(tensors))
 
     @staticmethod
     @eager

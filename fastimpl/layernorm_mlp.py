@@ -155,7 +155,9 @@ class LayerNormMLP(NormFirstLayer):
         device: torch.device,
     ) -> Site:
         weight = self._weight_declaration([f"fc{index + 1}_weight"], [shape], init_method, mode)
-        bias = self._bias_declaration([f"fc{index + 1}_bias"], [shape[:1]], mode, dtype, device)
+        # Upstream tags every parameter as if it were sharded, except for fc2's bias.
+        bias_mode = mode if self.set_parallel_mode or index == 0 else None
+        bias = self._bias_declaration([f"fc{index + 1}_bias"], [shape[:1]], bias_mode, dtype, device)
         self._declare(dtype, device, weight, bias)
         return Site(weight, bias, mode if self.set_parallel_mode else None, index)
 

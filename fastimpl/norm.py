@@ -135,6 +135,7 @@ class _NormLayer(Layer):
         self.eps = arguments.epsilon(eps)
         self.zero_centered_gamma = zero_centered_gamma
         self.sequence_parallel = sequence_parallel
+        self.sm_margin = sm_margin  # A hint about speed, which these kernels do not take.
         dtype = arguments.parameter_dtype("dtype", _unaliased("dtype", dtype, "params_dtype", params_dtype))
         device = arguments.parameter_device(device)
         tags = {} if sequence_parallel is None else {"sequence_parallel": sequence_parallel}
