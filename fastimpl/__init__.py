@@ -10,16 +10,45 @@ from fastimpl.layernorm_linear import LayerNormLinear
 from fastimpl.layernorm_mlp import LayerNormMLP
 from fastimpl.linear import Linear
 from fastimpl.norm import LayerNorm, RMSNorm
+from fastimpl.quantized_tensor import QuantizedTensor
+from fastimpl.quantizer import (
+    Float8BlockQuantizer,
+    Float8CurrentScalingQuantizer,
+    Float8Quantizer,
+    MXFP8Quantizer,
+)
+from fastimpl.recipe import (
+    DelayedScaling,
+    Float8BlockScaling,
+    Float8CurrentScaling,
+    Format,
+    MXFP8BlockScaling,
+)
+from fastimpl.recompute import checkpoint
+from fastimpl.region import autocast, quantized_model_init
 
 CONFORMANCE = {"claims": ["deterministic", "batch_invariant", "shared_placeholder"], "simulated": True}
 
 __all__ = [
+    "DelayedScaling",
+    "Float8BlockQuantizer",
+    "Float8BlockScaling",
+    "Float8CurrentScaling",
+    "Float8CurrentScalingQuantizer",
+    "Float8Quantizer",
+    "Format",
     "GroupedLinear",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",
     "Linear",
+    "MXFP8BlockScaling",
+    "MXFP8Quantizer",
+    "QuantizedTensor",
     "RMSNorm",
+    "autocast",
+    "checkpoint",
     "clear_placeholders",
     "noop_cat",
+    "quantized_model_init",
 ]

@@ -3,10 +3,13 @@
 import math
 import operator
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from fastimpl.fp8_state import Fp8Call
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -19,6 +22,9 @@ class Setting(NamedTuple):
     may_cast: bool  # Parameters of another dtype are cast, not refused.
     needs_dx: bool
     is_first_microbatch: bool | None = None
+    rows: int = 0  # Of the layer's input.
+    fp8: "Fp8Call | None" = None
+    fp8_grad: bool = False
 
 
 def refuse_options(layer: str, options: Mapping[str, Any]) -> None:
@@ -68,10 +74,18 @@ def parameter_device(device: torch.device | str | None) -> torch.device:
     return torch.device(device)
 
 
+def check_has_memory(name: str, tensor: Tensor) -> None:
+    """A subclass that redirects torch's operations (a DTensor, say) has no values at its own address."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise TypeError(f"{name} must be a plain tensor, got a {type(tensor).__name__}")
+
+
 def check_input(name: str, inp: Tensor) -> tuple[torch.device, torch.dtype | None]:
     """Returns the input's device, and the dtype that `torch.autocast` asks for there, if it is on."""
     if not isinstance(inp, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(inp).__name__}")
+    if type(inp) is not Tensor:
+        check_has_memory(name, inp)
     if inp.dtype not in DTYPES:
         kernel_dtype(f"the dtype of {name}", inp.dtype)
     if inp.layout is not torch.strided:

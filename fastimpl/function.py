@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastimpl.arguments import check_has_memory
 from fastimpl.cast import contiguous, shaped
 from fastimpl.eager import eager
+from fastimpl.quantized_tensor import dequantized
 
 Grads = list[Tensor | None]
 
@@ -52,6 +54,12 @@ def _strip(saved: Any, tensors: list[Tensor]) -> Callable[[Iterator[Tensor]], An
     return lambda stream: saved
 
 
+def _readable(grad: Tensor) -> Tensor:
+    grad = dequantized(grad)
+    check_has_memory("the output's gradient", grad)
+    return grad
+
+
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, inp: Tensor, *parameters: Tensor) -> Tensor | tuple[Tensor, ...]:
@@ -70,5 +78,7 @@ class _Function(torch.autograd.Function):
         if grads[0] is None and grads[-1] is None:
             return (None,) * len(ctx.needs_input_grad)
         call, restore, shape, dtype = ctx.state
+        if type(grads[0]) is not Tensor or type(grads[-1]) is not Tensor:
+            grads = tuple(grad if grad is None else _readable(grad) for grad in grads)
         dx, parameter_grads = call.backward(restore(iter(ctx.saved_tensors)), *grads)
         return None, None if dx is None else shaped(contiguous(dx, dtype), shape), *parameter_grads

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from fastimpl import arguments, parallel
 from fastimpl.arguments import Setting
-from fastimpl.base import GemmLayer, InitMethod
 from fastimpl.eager import eager
+from fastimpl.gemm_layer import GemmLayer, InitMethod
 from fastimpl.kernels import elementwise
 from fastimpl.kernels.groups import Splits
 from fastimpl.linear import LinearCall
 from fastimpl.parameters import Declaration, Layout
-from fastimpl.projection import Projection, Site
+from fastimpl.projection import Site
 
 
 class GroupedLinear(GemmLayer):
@@ -81,7 +81,7 @@ class GroupedLinear(GemmLayer):
         weights = self._weight_declaration(names, shapes, init_method, parallel_mode, layout)
         names, shapes, layout = self._plan("bias", (self.out_features,), single_grouped_bias and bias)
         biases = self._bias_declaration(names, shapes, parallel_mode, dtype, device, layout)
-        self._site = Site(weights, biases)
+        self._site = self._add_site(Site(weights, biases))
         # Upstream's order: each expert's own parameters, then the stacked ones.
         for layout in (Layout.EXPERTS, Layout.STACKED):
             present = [d for d in (weights, biases) if d is not None and d.layout is layout]
@@ -110,13 +110,13 @@ class GroupedLinear(GemmLayer):
         `out` and `dgrad_out` are buffers of shape [rows, features] for the output and the input's gradient.
         """
         setting = self._prepare(inp, self.in_features, is_first_microbatch)
-        rows = inp.numel() // self.in_features
+        rows = setting.rows
         if out is not None:
             _check_buffer("out", out, (rows, self.out_features), setting, inp)
         if dgrad_out is not None:
             _check_buffer("dgrad_out", dgrad_out, (rows, self.in_features), setting, inp)
         splits = self._splits(m_splits, rows, setting.device)
-        projection = Projection(self, self._site, setting, setting.needs_dx, self.apply_bias, splits)
+        projection = self._projection(self._site, setting, setting.needs_dx, self.apply_bias, splits)
         call = LinearCall(projection, self._wgrad_queue, self.save_original_input, out, dgrad_out)
         result = call.run(inp, projection.parameters)
         if not self.return_bias:

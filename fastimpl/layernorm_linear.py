@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from fastimpl import arguments, parallel
-from fastimpl.base import GemmLayer, InitMethod
 from fastimpl.cast import shaped
 from fastimpl.delay import Job, WgradQueue
 from fastimpl.eager import eager
 from fastimpl.function import Call, Grads
+from fastimpl.gemm_layer import GemmLayer, InitMethod
 from fastimpl.linear import DenseLayer
 from fastimpl.norm import Norm, declare_norm
 from fastimpl.projection import Projection
+from fastimpl.quantized_tensor import dequantized
 from fastimpl.split import ParametersSplit
 
 
@@ -43,11 +44,13 @@ class NormFirstLayer(GemmLayer):
         if self._norm.beta is None:
             self.layer_norm_bias = None
 
-    def _result(self, outputs: Any, bias: Any, first: Projection) -> Any:
+    def _result(self, outputs: Any, bias: Any, first: Projection, fp8_output: bool = False) -> Any:
         """`out`, with the bias and the norm's output where they were asked for (API-8)."""
-        if not self.return_layernorm_output:
-            return (outputs, bias) if self.return_bias else outputs
-        out, ln_out = outputs
+        out, ln_out = outputs if self.return_layernorm_output else (outputs, None)
+        if fp8_output:
+            out = first.fp8_output(out)
+        if ln_out is None:
+            return (out, bias) if self.return_bias else out
         if self.return_layernorm_output_gathered:
             ln_out = parallel.gather_sequence(ln_out, first.sharding)
         return (out, bias, ln_out) if self.return_bias else (out, ln_out)
@@ -63,8 +66,10 @@ class _LayerNormLinearCall(Call):
     def forward(self, inp: Tensor) -> tuple[Tensor | tuple[Tensor, ...], Any]:
         norm, projection = self.norm, self.projection
         shape = projection.output_shape(inp.shape[:-1])
-        ln_out, norm_saved = norm.forward(inp, *norm.operands())
-        y, projection_saved = projection.forward(ln_out, *projection.operands())
+        ln_out, x, norm_saved = norm.forward(
+            inp, *norm.operands(), projection.input_rule(), self.returns_ln_out
+        )
+        y, projection_saved = projection.forward(x, *projection.operands())
         out = shaped(y, shape)
         return (out, shaped(ln_out, inp.shape)) if self.returns_ln_out else out, (
             norm_saved,
@@ -154,9 +159,10 @@ class LayerNormLinear(NormFirstLayer, DenseLayer):
         fp8_grad: bool = False,
     ) -> Any:
         """Returns `out`, then the bias with `return_bias`, then `ln_out` with `return_layernorm_output`."""
-        setting = self._prepare(inp, self.in_features, is_first_microbatch)
+        inp = dequantized(inp)
+        setting = self._prepare(inp, self.in_features, is_first_microbatch, fp8_grad)
         norm = Norm(self, self._norm, setting)
-        projection = Projection(self, self._site, setting, norm.needs_dy, self.apply_bias)
+        projection = self._projection(self._site, setting, norm.needs_dy, self.apply_bias)
         call = _LayerNormLinearCall(norm, projection, self._wgrad_queue, self.return_layernorm_output)
         outputs = call.run(inp, norm.parameters + projection.parameters)
         bias = None
@@ -166,4 +172,4 @@ class LayerNormLinear(NormFirstLayer, DenseLayer):
                 if projection.biases
                 else inp.new_empty(0, dtype=setting.dtype)
             )
-        return self._result(outputs, bias, projection)
+        return self._result(outputs, bias, projection, fp8_output)

@@ -7,15 +7,16 @@ import torch
 from torch import Tensor
 
 from fastimpl import arguments, parallel
-from fastimpl.base import InitMethod
-from fastimpl.cast import shaped
+from fastimpl.cast import contiguous, shaped
 from fastimpl.delay import Job
 from fastimpl.eager import eager
 from fastimpl.function import Call, Grads
+from fastimpl.gemm_layer import InitMethod
 from fastimpl.kernels import activation as kernels
 from fastimpl.layernorm_linear import NormFirstLayer
 from fastimpl.norm import Norm
 from fastimpl.projection import Projection, Site
+from fastimpl.quantized_tensor import dequantized
 
 
 class _LayerNormMLPCall(Call):
@@ -28,15 +29,27 @@ class _LayerNormMLPCall(Call):
         self.returns_ln_out = layer.return_layernorm_output
         self.recomputes = layer.checkpoint
 
-    def _up_to_fc2(self, inp: Tensor, norm_operands: Any, fc1_operands: Any) -> tuple[Tensor, Tensor, Any]:
+    def _up_to_fc2(self, inp: Tensor, norm_operands: Any, fc1_operands: Any) -> tuple[Tensor, Any, Any]:
         """Returns the norm's output, fc2's input, and what the three stages' backward needs."""
-        ln_out, norm_saved = self.norm.forward(inp, *norm_operands)
-        hidden, fc1_saved = self.fc1.forward(ln_out, *fc1_operands)
-        return (
-            ln_out,
-            kernels.forward(hidden, self.activation),
-            (norm_saved, fc1_saved, hidden if self.fc1.needs_dy else None),
-        )
+        fc1 = self.fc1
+        ln_out, x, norm_saved = self.norm.forward(inp, *norm_operands, fc1.input_rule(), self.returns_ln_out)
+        hidden, fc1_saved = fc1.forward(x, *fc1_operands)
+        activated: Any
+        if (rule := self.fc2.input_rule()) is None:
+            activated = kernels.forward(hidden, self.activation)
+        else:
+            _, activated = kernels.forward_quantized(hidden, self.activation, rule)
+        return ln_out, activated, (norm_saved, fc1_saved, hidden if fc1.needs_dy else None)
+
+    def _activation_backward(self, grad: Tensor, hidden: Tensor) -> tuple[Any, Tensor | None]:
+        """Returns the gradients of fc1's output and of its bias."""
+        fc1 = self.fc1
+        hidden = contiguous(hidden, fc1.dtype)  # A saved-tensor hook may have given it another layout.
+        bias_dtype = fc1.dtype if fc1.needs_db else None
+        if (rule := fc1.grad_rule()) is None:
+            return kernels.backward(grad, hidden, self.activation, bias_dtype)
+        _, dbias, quantized = kernels.backward_quantized(grad, hidden, self.activation, rule, bias_dtype)
+        return quantized, dbias
 
     def forward(self, inp: Tensor) -> tuple[Tensor | tuple[Tensor, ...], Any]:
         shape = self.fc2.output_shape(self.fc1.output_shape(inp.shape[:-1])[:-1])
@@ -63,9 +76,7 @@ class _LayerNormMLPCall(Call):
             fc1_main_grads, fc2_main_grads = fc1.find_main_grads(), fc2.find_main_grads()
             grad, fc2_grads = fc2.backward(fc2_saved, grads[0], fc2_main_grads, jobs)
             if grad is not None:
-                grad, dbias = kernels.backward(
-                    grad, hidden, self.activation, fc1.dtype if fc1.needs_db else None
-                )
+                grad, dbias = self._activation_backward(grad, hidden)
                 d_ln_out, fc1_grads = fc1.backward(fc1_saved, grad, fc1_main_grads, jobs, dbias)
             self.queue.push(jobs)
         dx, norm_grads = self.norm.backward(norm_saved, d_ln_out, *grads[1:])
@@ -159,15 +170,20 @@ class LayerNormMLP(NormFirstLayer):
         bias_mode = mode if self.set_parallel_mode or index == 0 else None
         bias = self._bias_declaration([f"fc{index + 1}_bias"], [shape[:1]], bias_mode, dtype, device)
         self._declare(dtype, device, weight, bias)
-        return Site(weight, bias, mode if self.set_parallel_mode else None, index)
+        return self._add_site(
+            Site(weight, bias, mode if self.set_parallel_mode else None, index, weight.names[0])
+        )
 
     @eager
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
         """Returns `out`, then fc2's bias with `return_bias`, then `ln_out` with `return_layernorm_output`."""
+        inp = dequantized(inp)
         setting = self._prepare(inp, self.hidden_size, is_first_microbatch)
+        if self.checkpoint and setting.fp8 is not None:
+            setting.fp8.replayable = True
         norm = Norm(self, self._norm, setting)
-        fc1 = Projection(self, self._fc1, setting, norm.needs_dy, applies_bias=True)
-        fc2 = Projection(self, self._fc2, setting, fc1.needs_dy, self.apply_bias)
+        fc1 = self._projection(self._fc1, setting, norm.needs_dy, applies_bias=True)
+        fc2 = self._projection(self._fc2, setting, fc1.needs_dy, self.apply_bias)
         call = _LayerNormMLPCall(self, norm, fc1, fc2)
         outputs = call.run(inp, norm.parameters + fc1.parameters + fc2.parameters)
         return self._result(

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from fastimpl import arguments, parallel, split
-from fastimpl.base import GemmLayer, InitMethod
 from fastimpl.cast import shaped
 from fastimpl.delay import Job, WgradQueue
 from fastimpl.eager import eager
 from fastimpl.function import Call, Grads
+from fastimpl.gemm_layer import GemmLayer, InitMethod
 from fastimpl.projection import Projection, Site
+from fastimpl.quantized_tensor import dequantized
 
 
 class LinearCall(Call):
@@ -28,7 +29,7 @@ class LinearCall(Call):
     ) -> None:
         self.projection = projection
         self.queue = queue
-        self.save_original_input = save_original_input
+        projection.keeps_original = save_original_input
         self.out = out
         self.dgrad_out = dgrad_out
 
@@ -36,7 +37,7 @@ class LinearCall(Call):
         projection = self.projection
         shape = projection.output_shape(inp.shape[:-1])
         out, self.out = _borrow(self.out), None
-        y, saved = projection.forward(inp, *projection.operands(), out, self.save_original_input)
+        y, saved = projection.forward(inp, *projection.operands(), out)
         return shaped(y, shape), saved
 
     def backward(self, saved: Any, *grads: Any) -> tuple[Tensor | None, Grads]:
@@ -85,7 +86,7 @@ class DenseLayer(GemmLayer):
         bias = self._bias_declaration(
             self.bias_names, [(rows,) for rows in sizes], parallel_mode, dtype, device
         )
-        self._site = Site(weight, bias, parallel_mode)
+        self._site = self._add_site(Site(weight, bias, parallel_mode))
         self._declare(dtype, device, weight, bias)
 
     def extra_repr(self) -> str:
@@ -148,10 +149,13 @@ class Linear(DenseLayer):
         fp8_grad: bool = False,
     ) -> Any:
         """Returns `out`, or `(out, bias)` with `return_bias`."""
-        setting = self._prepare(inp, self.in_features, is_first_microbatch)
-        projection = Projection(self, self._site, setting, setting.needs_dx, self.apply_bias)
+        inp = dequantized(inp)
+        setting = self._prepare(inp, self.in_features, is_first_microbatch, fp8_grad)
+        projection = self._projection(self._site, setting, setting.needs_dx, self.apply_bias)
         call = LinearCall(projection, self._wgrad_queue, self.save_original_input)
         out = call.run(inp, projection.parameters)
+        if fp8_output:
+            out = projection.fp8_output(out)
         if self.return_bias:
             return out, projection.biases and projection.biases.differentiable()
         return out

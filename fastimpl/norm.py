@@ -9,12 +9,14 @@ from torch import Tensor
 
 from fastimpl import arguments
 from fastimpl.arguments import Setting
-from fastimpl.base import Layer
 from fastimpl.cast import as_rows, shaped
 from fastimpl.eager import eager
 from fastimpl.function import Call, Grads
 from fastimpl.kernels import norm as kernels
+from fastimpl.kernels.quantize import Quantizer as Rule
+from fastimpl.layer import Layer
 from fastimpl.parameters import Bound, Declaration
+from fastimpl.quantized_tensor import dequantized
 
 
 class NormSite(NamedTuple):
@@ -53,11 +55,20 @@ class Norm:
         """gamma and beta, ready for `forward`."""
         return _flat(self.gamma.tensor()), self.beta and _flat(self.beta.tensor())
 
-    def forward(self, inp: Tensor, gamma: Tensor, beta: Tensor | None) -> tuple[Tensor, Any]:
-        """Returns the output's rows, and what `backward` needs."""
+    def forward(
+        self, inp: Tensor, gamma: Tensor, beta: Tensor | None, rule: Rule | None = None, keep: bool = True
+    ) -> tuple[Any, Any, Any]:
+        """Returns the output's rows (if `keep`), the same quantized by `rule`, and what `backward` needs."""
         x = as_rows(inp, self.width, self.dtype)
-        y, stats = kernels.forward(x, gamma, beta, self.eps, self.zero_centered)
-        return y, (x, gamma, stats) if self.needs_dy else None
+        onward: Any
+        if rule is None:
+            y, stats = kernels.forward(x, gamma, beta, self.eps, self.zero_centered)
+            onward = y
+        else:
+            y, stats, onward = kernels.forward_quantized(
+                x, gamma, beta, self.eps, self.zero_centered, rule, keep
+            )
+        return y, onward, (x, gamma, stats) if self.needs_dy else None
 
     def backward(self, saved: Any, *grads: Tensor | None) -> tuple[Tensor | None, Grads]:
         """`grads` come from the output's one or two users, and are added in fp32."""
@@ -95,7 +106,7 @@ class _NormCall(Call):
         self.norm = norm
 
     def forward(self, inp: Tensor) -> tuple[Tensor, Any]:
-        y, saved = self.norm.forward(inp, *self.norm.operands())
+        y, _, saved = self.norm.forward(inp, *self.norm.operands())
         return shaped(y, inp.shape), saved
 
     def backward(self, saved: Any, *grads: Any) -> tuple[Tensor | None, Grads]:
@@ -146,6 +157,7 @@ class _NormLayer(Layer):
     @eager
     def forward(self, input: Tensor) -> Tensor:
         """Normalises the trailing dimensions. The input is cast to the weight's dtype, or to autocast's."""
+        input = dequantized(input)
         device, autocast_dtype = arguments.check_input("input", input)
         if input.shape[-len(self.normalized_shape) :] != self.normalized_shape:
             raise ValueError(

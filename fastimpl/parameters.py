@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
-from fastimpl.arguments import Setting, kernel_dtype
+from fastimpl.arguments import Setting, check_has_memory, kernel_dtype
 from fastimpl.cast import contiguous, differentiable_cast
 from fastimpl.cat import adjacent_view, concatenate, noop_cat
 from fastimpl.kernels import elementwise
+from fastimpl.quantized_tensor import QuantizedTensor
 
 
 class Layout(enum.Enum):
@@ -39,6 +41,13 @@ class Declaration:
         else:
             self.rows = self.shapes[0][self.layout is Layout.STACKED]
 
+    @property
+    def experts(self) -> int:
+        """0 for a dense operand."""
+        if self.layout is Layout.PIECES:
+            return 0
+        return self.shapes[0][0] if self.layout is Layout.STACKED else len(self.shapes)
+
     def allocate(self, dtype: torch.dtype, device: torch.device) -> Sequence[Tensor]:
         if self.layout is Layout.PIECES and len(self.shapes) > 1:
             whole = torch.empty((self.rows, *self.shapes[0][1:]), dtype=dtype, device=device)
@@ -51,6 +60,10 @@ class Declaration:
             return [registered[name] for name in self.names]
         except KeyError:  # FSDP and parametrizations put plain attributes in their place.
             return [getattr(layer, name) for name in self.names]
+
+
+def _is_direct(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return tensor.dtype is dtype and tensor.is_contiguous() and not isinstance(tensor, QuantizedTensor)
 
 
 class Bound:
@@ -66,19 +79,22 @@ class Bound:
         self.direct = True  # Kernels can read every parameter as it is.
         for i, (tensor, shape) in enumerate(zip(tensors, declaration.shapes, strict=True)):
             if not (
-                tensor.dtype is dtype
+                type(tensor) is Parameter
+                and tensor.dtype is dtype
                 and tensor.shape == shape
                 and tensor.device == device
                 and tensor.is_contiguous()
             ):
                 self._check(declaration.names[i], tensor, shape, setting.may_cast)
-                self.direct = False
+                self.direct &= _is_direct(tensor, dtype)
         if torch.is_grad_enabled():
             self.trainable = [tensor.requires_grad for tensor in tensors]
         else:
             self.trainable = [False] * len(tensors)
 
     def _check(self, name: str, tensor: Tensor, shape: tuple[int, ...], may_cast: bool) -> None:
+        if not isinstance(tensor, QuantizedTensor):
+            check_has_memory(name, tensor)
         if tensor.is_meta:
             raise ValueError(f"{name} is on the meta device: call reset_parameters() or to_empty() first")
         if tensor.device != self.device:
@@ -100,19 +116,32 @@ class Bound:
                     f"{name} is computed from other tensors"
                 )
 
-    def operand(self) -> Tensor | list[Tensor]:
-        """The values as a kernel takes them: contiguous, in the call's dtype, and copied only if need be."""
+    def operand(self, dtype: torch.dtype | None = None) -> Tensor | list[Tensor]:
+        """The values as a kernel takes them, in `dtype` or else the call's, and copied only if need be."""
         tensors = self.tensors
+        if dtype is None or dtype is self.dtype:
+            dtype, direct = self.dtype, self.direct
+        else:
+            direct = all(_is_direct(tensor, dtype) for tensor in tensors)
+        if not direct:
+            tensors = [t.plain(dtype) if isinstance(t, QuantizedTensor) else t for t in tensors]
         if self.declaration.layout is Layout.EXPERTS:
-            if self.direct:
+            if direct:
                 return tensors
-            stacked = torch.empty((len(tensors), *tensors[0].shape), dtype=self.dtype, device=self.device)
+            stacked = torch.empty((len(tensors), *tensors[0].shape), dtype=dtype, device=self.device)
             elementwise.copy_many(stacked.unbind(), [contiguous(tensor, tensor.dtype) for tensor in tensors])
             return stacked
         if len(tensors) == 1:
-            return tensors[0] if self.direct else contiguous(tensors[0], self.dtype)
-        view = adjacent_view(tensors, 0) if self.direct else None
-        return concatenate(tensors, 0, self.dtype) if view is None else view
+            return tensors[0] if direct else contiguous(tensors[0], dtype)
+        view = adjacent_view(tensors, 0) if direct else None
+        return concatenate(tensors, 0, dtype) if view is None else view
+
+    def values(self) -> Tensor | list[Tensor]:
+        """`operand`, not rounded to the call's dtype."""
+        if self.direct:
+            return self.operand()
+        dtypes = {tensor.dtype for tensor in self.tensors}
+        return self.operand(dtypes.pop() if len(dtypes) == 1 else torch.float32)
 
     def tensor(self) -> Tensor:
         """`operand`, for parameters that are not one for each expert."""

@@ -13,11 +13,12 @@ from fastimpl.function import Grads
 from fastimpl.kernels import bias_grad, elementwise, gemm
 from fastimpl.kernels.gemm import Store
 from fastimpl.kernels.groups import Splits
+from fastimpl.kernels.quantize import Quantizer as Rule
 from fastimpl.parallel import Sharding
 from fastimpl.parameters import Bound, Declaration, Layout
 
 if TYPE_CHECKING:
-    from fastimpl.base import GemmLayer
+    from fastimpl.gemm_layer import GemmLayer
 
 
 class Site(NamedTuple):
@@ -27,13 +28,16 @@ class Site(NamedTuple):
     bias: Declaration | None
     parallel_mode: str | None = None
     index: int = 0  # Its place among the layer's GEMMs.
+    name: str = "weight"  # Its key in the FP8 weight cache.
 
 
 class Projection:
     """One call's use of a `Site`. Making it checks the parameters, and launches nothing.
 
-    The methods from `_weight_operand` on are all that depends on the precision of the operands.
+    The methods from `input_rule` on are all that depends on the precision of the operands.
     """
+
+    keeps_original = False  # Backward gets the caller's tensor, and casts or quantizes it again (API-21).
 
     def __init__(
         self,
@@ -78,13 +82,11 @@ class Projection:
 
     def operands(self) -> tuple[Any, Any]:
         """The weight and the bias, ready for `forward`."""
-        return self._weight_operand(), self.applied and self.applied.operand()
+        return self._weight_operand(), self._bias_operand()
 
-    def forward(
-        self, inp: Tensor, weight: Any, bias: Any, out: Tensor | None = None, keep_original: bool = False
-    ) -> tuple[Tensor, Any]:
+    def forward(self, inp: Any, weight: Any, bias: Any, out: Tensor | None = None) -> tuple[Tensor, Any]:
         """Returns the output's rows, and what `backward` needs."""
-        x = local = as_rows(inp, self.in_features, self.dtype)
+        x = local = self._rows(inp, self.in_features)
         sharding = self.sharding
         if sharding is None or sharding.column:
             y, kept = self._fprop(x if sharding is None else sharding.gather(x), local, weight, bias, out)
@@ -93,7 +95,7 @@ class Projection:
             y = sharding.sum(y)
             if bias is not None:  # After the sum, so that it counts once.
                 elementwise.copy(y, bias.expand(y.shape), add=True)
-        return y, self.saved(inp if keep_original else kept, weight)
+        return y, self.saved(inp if self.keeps_original else kept, weight)
 
     def saved(self, inp: Any, weight: Any) -> tuple[Any, Any]:
         return inp if self.needs_dw else None, self._dgrad_operand(weight) if self.needs_dx else None
@@ -105,7 +107,7 @@ class Projection:
     def backward(
         self,
         saved: tuple[Any, Any],
-        grad: Tensor,
+        grad: Any,
         main_grads: Grads | None,
         jobs: list[Job],
         dbias: Tensor | None = None,
@@ -117,7 +119,7 @@ class Projection:
         """
         inp, weight = saved
         sharding = self.sharding
-        rows = as_rows(grad, self.out_features, self.dtype)
+        rows = self._rows(grad, self.out_features)
         if self.needs_db and dbias is None:
             # Under sequence parallelism a row-parallel bias sees this rank's rows only, as gamma does.
             dbias = bias_grad.bias_grad(rows, self.dtype, self.splits)
@@ -195,19 +197,34 @@ class Projection:
         if self.applied is not None:
             handoff.accumulate(self.applied.tensors, bias_grads)
 
+    def input_rule(self) -> Rule | None:
+        """How the stage before may quantize this one's input as it writes it. None asks for plain rows."""
+        return None
+
+    def grad_rule(self) -> Rule | None:
+        """The same for the stage that makes the output's gradient."""
+        return None
+
+    def fp8_output(self, out: Tensor) -> Tensor:
+        return out
+
+    def _rows(self, tensor: Any, width: int) -> Any:
+        return as_rows(tensor, width, self.dtype)
+
     def _weight_operand(self) -> Any:
         return self.weights.operand()
 
-    def _fprop(
-        self, x: Tensor, local: Tensor, weight: Any, bias: Any, out: Tensor | None
-    ) -> tuple[Tensor, Any]:
+    def _bias_operand(self) -> Any:
+        return self.applied and self.applied.operand()
+
+    def _fprop(self, x: Any, local: Any, weight: Any, bias: Any, out: Tensor | None) -> tuple[Tensor, Any]:
         """Returns the product, and the input in the form to keep. `local` is `x` before it was gathered."""
         return gemm.fprop(x, weight, bias, self.splits, out=out), local
 
     def _dgrad_operand(self, weight: Any) -> Any:
         return weight
 
-    def _grad_operands(self, dy: Tensor) -> tuple[Any, Any]:
+    def _grad_operands(self, dy: Any) -> tuple[Any, Any]:
         """The output's gradient as dgrad and as wgrad read it."""
         return dy, dy
 

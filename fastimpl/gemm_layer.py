@@ -1,6 +1,7 @@
-"""What the layers share as modules: declared parameters, their initialisation, and the GEMM layers' state."""
+"""What the four GEMM layers share: options, parallelism, delayed gradients, and the start of a call."""
 
 import contextlib
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +13,12 @@ from fastimpl import arguments
 from fastimpl.arguments import Setting
 from fastimpl.delay import WgradQueue
 from fastimpl.eager import eager
+from fastimpl.fp8_layer import Fp8Layer
+from fastimpl.fp8_projection import kind_of
+from fastimpl.kernels.groups import Splits
 from fastimpl.parallel import GroupHandle, Sharding
 from fastimpl.parameters import Declaration, Layout
+from fastimpl.projection import Projection, Site
 
 InitMethod = Callable[[Tensor], Any]
 
@@ -22,77 +27,7 @@ def default_init(weight: Tensor) -> None:
     torch.nn.init.normal_(weight, mean=0.0, std=0.023)
 
 
-class Layer(torch.nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self._declarations: list[Declaration] = []
-
-    def _declare(
-        self,
-        dtype: torch.dtype,
-        device: torch.device,
-        *declarations: Declaration | None,
-        interleave: bool = False,
-    ) -> None:
-        """Registers uninitialised parameters, in the order of `state_dict`."""
-        present = [declaration for declaration in declarations if declaration is not None]
-        self._declarations += present
-        runs = [list(zip(d.names, d.allocate(dtype, device), strict=True)) for d in present]
-        for run in zip(*runs, strict=True) if interleave else runs:
-            for name, tensor in run:
-                self.register_parameter(name, torch.nn.Parameter(tensor))
-        self._tag()
-
-    def _tag(self) -> None:
-        for declaration in self._declarations:
-            for name in declaration.names:
-                if (parameter := self._parameters.get(name)) is not None:
-                    for tag, value in declaration.tags.items():
-                        vars(parameter).setdefault(tag, value)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._tag()  # A deep copy of a parameter has none of its attributes.
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        super()._apply(*args, **kwargs)
-        self._tag()  # Leaving the meta device makes new parameters.
-        return self
-
-    def reset_parameters(self, defer_init: bool | None = False) -> None:
-        """Initialises the parameters in place. Those on the meta device first move to the default device."""
-        if defer_init:
-            return
-        for declaration in self._declarations:
-            self._materialize(declaration)
-            for parameter in declaration.fetch(self):
-                with torch.no_grad(), self._rng() if declaration.random else contextlib.nullcontext():
-                    self._initialize(declaration, parameter)
-        self._tag()
-
-    def _materialize(self, declaration: Declaration) -> None:
-        old = declaration.fetch(self)
-        if any(parameter.is_meta for parameter in old):
-            new = declaration.allocate(old[0].dtype, arguments.parameter_device(None))
-            for name, before, tensor in zip(declaration.names, old, new, strict=True):
-                if before.is_meta:
-                    setattr(self, name, torch.nn.Parameter(tensor, before.requires_grad))
-
-    def _initialize(self, declaration: Declaration, parameter: Tensor) -> None:
-        for tensor in parameter.unbind() if declaration.layout is Layout.STACKED else (parameter,):
-            declaration.init(tensor)
-
-    def _rng(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()
-
-    def get_extra_state(self) -> Tensor:
-        return torch.empty(0, dtype=torch.uint8, device="cpu")
-
-    def set_extra_state(self, state: Tensor | None) -> None:
-        """Only the GEMM layers have state besides their parameters."""
-
-
-class GemmLayer(Layer):
+class GemmLayer(Fp8Layer):
     activation_dtype: torch.dtype | None
 
     def __init__(
@@ -189,13 +124,28 @@ class GemmLayer(Layer):
     def _delay_tags(self) -> dict[str, Any]:
         return {"skip_backward_post_hook": True} if self.delay_wgrad_compute else {}
 
-    def _prepare(self, inp: Tensor, features: int, is_first_microbatch: bool | None) -> Setting:
+    def _prepare(
+        self, inp: Tensor, features: int, is_first_microbatch: bool | None, fp8_grad: bool = False
+    ) -> Setting:
         device, autocast_dtype = arguments.check_input("inp", inp)
         if inp.ndim == 0 or inp.shape[-1] != features:
             raise ValueError(f"inp must have shape [..., {features}], got {list(inp.shape)}")
         dtype = vars(self)["activation_dtype"] = autocast_dtype or inp.dtype  # Module.__setattr__ is slow.
         needs_dx = inp.requires_grad and torch.is_grad_enabled()
-        return Setting(device, dtype, autocast_dtype is not None, needs_dx, is_first_microbatch)
+        fp8 = self._fp8.begin_call()
+        if self._storage is not None and not (fp8 and fp8.enabled):
+            warnings.warn(
+                "weights stored in FP8 are used outside autocast, so they are dequantized", stacklevel=2
+            )
+        may_cast = autocast_dtype is not None
+        return Setting(
+            device, dtype, may_cast, needs_dx, is_first_microbatch, inp.numel() // features, fp8, fp8_grad
+        )
+
+    def _projection(
+        self, site: Site, setting: Setting, needs_dx: bool, applies_bias: bool, splits: Splits | None = None
+    ) -> Projection:
+        return kind_of(setting.fp8)(self, site, setting, needs_dx, applies_bias, splits)
 
     def need_backward_dw(self) -> bool:
         return self.delay_wgrad_compute

@@ -1,0 +1,100 @@
+"""The context managers that switch FP8 on, and the scale updates that a region owes (API-20, FP-8)."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from fastimpl.eager import eager
+from fastimpl.recipe import DelayedScaling, Recipe, checked
+from fastimpl.scaling import Scaling, reduce_amaxes
+
+
+class Updates:
+    """The layers with delayed scaling that ran inside one outermost enabled `autocast`."""
+
+    def __init__(self) -> None:
+        # Layers that share a recipe, a group and a device share a collective. The dicts are ordered sets.
+        self.batches: dict[tuple[Any, ...], dict[tuple[Scaling, Scaling], None]] = {}
+        self.claimed = False
+
+    def add(self, forward: Scaling, backward: Scaling, recipe: DelayedScaling, group: Any) -> None:
+        self.batches.setdefault((recipe, group, forward.scale.device), {})[forward, backward] = None
+
+    def claim_backward(self) -> bool:
+        """True for the first GEMM to ask. Its backward comes last, so it starts the backward update."""
+        first, self.claimed = not self.claimed, True
+        return first
+
+    @eager
+    def run(self, gradient: bool) -> None:
+        for (recipe, group, _), layers in self.batches.items():
+            states = [directions[gradient] for directions in layers]
+            if recipe.reduce_amax:
+                reduce_amaxes(states, group)
+            for state in states:
+                state.update(recipe, gradient)
+
+
+class Region(NamedTuple):
+    recipe: Recipe
+    enabled: bool  # Otherwise it is calibrating.
+    group: Any
+
+
+class Storage(NamedTuple):
+    """How new layers store their weights."""
+
+    recipe: Recipe
+    preserve_high_precision: bool
+
+
+class _Current:
+    """Process-wide, as in Transformer Engine: a recomputation runs on a thread of autograd's."""
+
+    region: Region | None = None
+    updates: Updates | None = None
+    storage: Storage | None = None
+
+
+current = _Current()
+
+
+@contextlib.contextmanager
+def autocast(
+    enabled: bool = True,
+    calibrating: bool = False,
+    recipe: Recipe | None = None,
+    amax_reduction_group: Any = None,
+) -> Iterator[None]:
+    """Runs the GEMM layers' forward passes in FP8. Their backward passes follow, wherever they are called.
+
+    With `calibrating` and not `enabled`, they stay in high precision and only record amaxes.
+    """
+    recipe = checked(recipe)
+    outer_region, outer_updates = current.region, current.updates
+    records = calibrating and isinstance(recipe, DelayedScaling)
+    current.region = Region(recipe, enabled, amax_reduction_group) if enabled or records else None
+    updates = Updates() if enabled and outer_updates is None else None
+    current.updates = updates or outer_updates
+    try:
+        yield
+    finally:
+        current.region, current.updates = outer_region, outer_updates
+    # Not after an exception: the other ranks may never reach the collective.
+    if updates is not None and torch.is_grad_enabled():
+        updates.run(gradient=False)
+
+
+@contextlib.contextmanager
+def quantized_model_init(
+    enabled: bool = True, recipe: Recipe | None = None, preserve_high_precision_init_val: bool = False
+) -> Iterator[None]:
+    """GEMM layers that are made inside store their weights as `QuantizedTensor`s."""
+    wanted = Storage(checked(recipe), preserve_high_precision_init_val)
+    outer, current.storage = current.storage, wanted if enabled else None
+    try:
+        yield
+    finally:
+        current.storage = outer

@@ -1,0 +1,88 @@
+"""Delayed scaling's state, and its update (FP-5 to FP-7)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fastimpl.kernels import elementwise, quantize
+from fastimpl.quantizer import fp8_dtype_of
+from fastimpl.recipe import DelayedScaling
+
+FORWARD_ROLES = ("input", "weight", "output")
+BACKWARD_ROLES = ("grad_output", "grad_input")
+
+
+def _filled(shape: tuple[int, ...], value: float, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # State that evaluation creates is later used for training.
+        tensor = torch.empty(shape, dtype=torch.float32, device=device)
+    elementwise.fill(tensor, value)
+    return tensor
+
+
+class Scaling:
+    """One direction of one layer: `scale` [slots] and `amax_history` [length, slots]."""
+
+    def __init__(self, scale: Tensor, amax_history: Tensor) -> None:
+        self.scale = scale
+        self.amax_history = amax_history
+
+    @classmethod
+    def initial(cls, slots: int, length: int, device: torch.device) -> "Scaling":
+        return cls(_filled((slots,), 1.0, device), _filled((length, slots), 0.0, device))
+
+    def fit(self, length: int, device: torch.device) -> None:
+        """Follows the layer to `device`, and cuts the history or pads it with zeros to `length` rows."""
+        if self.scale.device != device:
+            self.scale, self.amax_history = self.scale.to(device), self.amax_history.to(device)
+        if len(self.amax_history) != length:
+            kept = self.amax_history[:length]
+            self.amax_history = _filled((length, len(self.scale)), 0.0, device)
+            elementwise.copy(self.amax_history[: len(kept)], kept)
+
+    def frozen(self) -> "Scaling":
+        """The scales as they are now, with a history that nothing reads."""
+        return Scaling(elementwise.converted(self.scale), self.scale.new_empty((1, len(self.scale))))
+
+    def update(self, recipe: DelayedScaling, gradient: bool) -> None:
+        fp8_max = torch.finfo(fp8_dtype_of(recipe, gradient)).max
+        algorithm = recipe.amax_compute_algo
+        custom = (
+            self._custom_scale(recipe, fp8_max)
+            if callable(algorithm) or recipe.scaling_factor_compute_algo
+            else None
+        )
+        quantize.update_scales(
+            self.amax_history, self.scale, fp8_max, recipe.margin, algorithm == "most_recent"
+        )
+        if custom is not None:
+            elementwise.copy(self.scale, custom)
+
+    def _custom_scale(self, recipe: DelayedScaling, fp8_max: float) -> Tensor:
+        """A recipe's own functions are written in torch, so what feeds them and selects from them is too."""
+        history, algorithm = self.amax_history, recipe.amax_compute_algo
+        if callable(algorithm):
+            amax = algorithm(history.clone())
+        else:
+            amax = history[0].clone() if algorithm == "most_recent" else history.amax(0)
+        scale = self.scale.clone()
+        if recipe.scaling_factor_compute_algo is not None:
+            scale = recipe.scaling_factor_compute_algo(amax, scale, fp8_max, recipe)
+        else:
+            one_row = elementwise.converted(amax.expand(1, len(scale)), torch.float32)
+            quantize.update_scales(one_row, scale, fp8_max, recipe.margin, True)
+        return torch.where(history[0] == 0, self.scale, scale)
+
+
+def reduce_amaxes(states: Sequence[Scaling], group: Any) -> None:
+    """Replaces the newest amaxes by their maxima over `group`, with one collective for all the layers."""
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size(group) <= 1:
+        return
+    newest = [state.amax_history[0] for state in states]
+    sizes = [len(row) for row in newest]
+    flat = newest[0].new_empty(sum(sizes))
+    elementwise.copy_many(flat.split(sizes), newest)
+    dist.all_reduce(flat, dist.ReduceOp.MAX, group)
+    elementwise.copy_many(newest, flat.split(sizes))
