@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import fastimpl
 from fastimpl.runtime import observe_launches
 from tests.fastimpl.small_layers import GEMM_LAYERS, LAYERS, OUT, ROWS, WIDTH, build, call, gemm_weights
 
@@ -128,6 +129,35 @@ def test_counts_do_not_grow_with_the_experts(options, autocast, on_device):
             m_splits=torch.tensor(m_splits) if on_device else m_splits,
         )
         assert not result.work  # Reading splits back would count as work.
+        results.append((result.launches, len(result.allocated)))
+    assert results[0] == results[1]
+
+
+RECIPES = [
+    fastimpl.DelayedScaling(),
+    fastimpl.Float8CurrentScaling(),
+    fastimpl.Float8BlockScaling(),
+    fastimpl.MXFP8BlockScaling(),
+]
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("name", GEMM_LAYERS)
+def test_torch_computes_nothing_in_fp8(name, recipe):
+    assert not cost(
+        build(name), context=lambda: fastimpl.autocast(recipe=recipe), is_first_microbatch=True
+    ).work
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("stored", [False, True])
+def test_fp8_counts_do_not_grow_with_the_experts(recipe, stored):
+    results = []
+    for experts in (2, 12):
+        with observe_launches(skip=True), fastimpl.quantized_model_init(stored, recipe):
+            layer = build("GroupedLinear", sizes=(experts, WIDTH, OUT), **FUSED)
+        m_splits = [32, 64] + [0] * (experts - 2)
+        result = cost(layer, context=lambda: fastimpl.autocast(recipe=recipe), m_splits=m_splits)
         results.append((result.launches, len(result.allocated)))
     assert results[0] == results[1]
 
