@@ -34,6 +34,11 @@ class Fp8Layer(Layer):
         return site
 
     @property
+    def fp8(self) -> bool:
+        """Whether the latest forward call ran in FP8."""
+        return self._fp8.last_call_was_fp8
+
+    @property
     def fp8_meta(self) -> dict[str, Scaling]:
         """Under delayed scaling, "scaling_fwd" and "scaling_bwd", each with `scale` and `amax_history`."""
         return self._fp8.scalings

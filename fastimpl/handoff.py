@@ -49,6 +49,18 @@ def stores(weights: Bound, is_first_microbatch: bool | None) -> list[Store]:
     ]
 
 
+def overwrite_once(buffers: Sequence[Tensor | None], stores: list[Store]) -> list[Store]:
+    """Tied experts or pieces make one use of their weight, so a later part must not erase an earlier one."""
+    written = set()
+    result = list(stores)
+    for i, buffer in enumerate(buffers):
+        if buffer is not None:
+            if (address := buffer.data_ptr()) in written:
+                result[i] = Store.ADD
+            written.add(address)
+    return result
+
+
 def find_main_grads(weights: Bound, layer: str) -> list[Tensor | None]:
     """Each trainable weight's buffer, as backward finds it (MG-4, MG-5). Raises if one cannot be written."""
     buffers: list[Tensor | None] = []
@@ -84,9 +96,7 @@ def _unusable(name: str, buffer: Any, shape: tuple[int, ...], device: torch.devi
     if not isinstance(buffer, Tensor):
         return TypeError(f"{name}.main_grad must be a tensor, got {type(buffer).__name__}")
     if buffer.dtype not in DTYPES:
-        return TypeError(
-            f"the dtype of {name}.main_grad must be float32, bfloat16 or float16: {buffer.dtype}"
-        )
+        return TypeError(f"{name}.main_grad must have dtype float32, bfloat16 or float16, got {buffer.dtype}")
     if buffer.shape != shape:
         return ValueError(f"{name}.main_grad must have shape {shape}, got {tuple(buffer.shape)}")
     if buffer.device != device:

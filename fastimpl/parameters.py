@@ -12,7 +12,7 @@ from torch.nn import Parameter
 
 from fastimpl.arguments import Setting, check_has_memory, kernel_dtype
 from fastimpl.cast import contiguous, differentiable_cast
-from fastimpl.cat import adjacent_view, concatenate, noop_cat
+from fastimpl.cat import adjacent_view, common_dtype, concatenate, noop_cat
 from fastimpl.kernels import elementwise
 from fastimpl.quantized_tensor import QuantizedTensor
 
@@ -138,10 +138,7 @@ class Bound:
 
     def values(self) -> Tensor | list[Tensor]:
         """`operand`, not rounded to the call's dtype."""
-        if self.direct:
-            return self.operand()
-        dtypes = {tensor.dtype for tensor in self.tensors}
-        return self.operand(dtypes.pop() if len(dtypes) == 1 else torch.float32)
+        return self.operand(None if self.direct else common_dtype(self.tensors))
 
     def tensor(self) -> Tensor:
         """`operand`, for parameters that are not one for each expert."""

@@ -167,18 +167,16 @@ class Projection:
     def _write_wgrad(self, dy: Any, x: Any, buffers: Grads, stores: list[Store]) -> None:
         """Gives each parameter's part of dW to a buffer of its own."""
         declaration = self.weights.declaration
+        if len(buffers) > 1 and Store.OVERWRITE in stores:
+            stores = handoff.overwrite_once(buffers, stores)
         if declaration.layout is Layout.EXPERTS:
             self._wgrad(dy, x, buffers, stores)
         elif len(buffers) == 1:
             self._wgrad(dy, x, buffers[0], stores[0])
         else:
             start = 0
-            written = set()
             for buffer, store, (rows, _) in zip(buffers, stores, declaration.shapes, strict=True):
                 if buffer is not None:
-                    # Two tied pieces make one use of their weight, so the second must not erase the first.
-                    store = Store.ADD if buffer.data_ptr() in written else store
-                    written.add(buffer.data_ptr())
                     self._wgrad(self._features(dy, start, rows), x, buffer, store)
                 start += rows
 

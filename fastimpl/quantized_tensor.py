@@ -61,10 +61,15 @@ class Forms:
         """One expert of a stack. A per-tensor scale keeps its one dimension."""
         return self.mapped(lambda t: t[index] if t.ndim > 1 else t[index : index + 1], stacked=False)
 
-    def values(self, dtype: torch.dtype) -> Tensor:
+    def values(self, dtype: torch.dtype, columnwise: bool | None = None) -> Tensor:
         """Dequantized, as a matrix or a stack of them."""
-        matrix = kernels.dequantize(self.either, dtype)
-        return matrix if self.rowwise is not None else contiguous(matrix.mT, dtype)
+        if columnwise is None:
+            columnwise = self.rowwise is None
+        form = self.columnwise if columnwise else self.rowwise
+        if form is None:
+            raise RuntimeError(f"the tensor has no {'columnwise' if columnwise else 'rowwise'} form")
+        matrix = kernels.dequantize(form, dtype)
+        return contiguous(matrix.mT, dtype) if columnwise else matrix
 
     def build_columnwise(self) -> None:
         """Where blocks are one-dimensional, this quantizes for a second time: the originals are gone."""
@@ -95,13 +100,13 @@ class QuantizedTensor(Tensor):
         return f"QuantizedTensor({self._fp8_dtype}, {self.detach().dequantize()})"
 
     @eager
-    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """A plain tensor. Gradients pass through unchanged."""
-        return _Dequantize.apply(self, arguments.kernel_dtype("dtype", dtype or self.dtype))
+    def dequantize(self, dtype: torch.dtype | None = None, *, columnwise: bool | None = None) -> Tensor:
+        """A plain tensor, by default from the rowwise form if there is one. Gradients pass through."""
+        return _Dequantize.apply(self, arguments.kernel_dtype("dtype", dtype or self.dtype), columnwise)
 
-    def plain(self, dtype: torch.dtype) -> Tensor:
+    def plain(self, dtype: torch.dtype, columnwise: bool | None = None) -> Tensor:
         """`dequantize`, unseen by autograd."""
-        return shaped(self.forms.values(dtype), self.shape)
+        return shaped(self.forms.values(dtype, columnwise), self.shape)
 
     @eager
     def quantize_(self, tensor: Tensor) -> "QuantizedTensor":
@@ -272,14 +277,14 @@ class _Quantize(torch.autograd.Function):
 
 class _Dequantize(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: QuantizedTensor, dtype: torch.dtype) -> Tensor:
+    def forward(ctx: Any, tensor: QuantizedTensor, dtype: torch.dtype, columnwise: bool | None) -> Tensor:
         ctx.dtype = tensor.dtype
-        return tensor.plain(dtype)
+        return tensor.plain(dtype, columnwise)
 
     @staticmethod
     @eager
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad if grad.dtype is ctx.dtype else contiguous(grad, ctx.dtype), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad if grad.dtype is ctx.dtype else contiguous(grad, ctx.dtype), None, None
 
 
 @eager

@@ -1,4 +1,4 @@
-"""FP8 beside the reference, which shares no code with it. The suite judges the rules that every subject follows.
+"""FP8 beside the reference, which shares no code with it. The suite judges what all subjects must do.
 
 With entries that are small integers times a power of two, and power-of-two scales, both give the same bits.
 """

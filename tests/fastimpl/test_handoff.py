@@ -96,6 +96,7 @@ def test_backward_dw_notices_an_input_that_was_reused():
     assert layer.weight.grad is None
 
 
+@pytest.mark.filterwarnings("ignore:grad and param do not obey")
 def test_backward_dw_adds_to_a_grad_of_any_layout():
     plain, layer = build("Linear"), build("Linear", delay_wgrad_compute=True)
     for each in (plain, layer):

@@ -168,12 +168,14 @@ def test_device_splits_may_be_reused_before_backward():
 
 def test_a_compiled_training_step_gives_the_eager_bits():
     def train(layers, x):
-        for layer in layers:
-            x = call(layer, x * 2)[..., :WIDTH].relu()
-        x.sum().backward()
-        for layer in layers[:4]:
-            layer.backward_dw()
-        return x
+        linear, ln_linear, mlp, grouped, layer_norm, rms_norm = layers
+        x = layer_norm(linear(x * 2)[:, :WIDTH].relu())
+        with fastimpl.autocast():
+            x = mlp(ln_linear(x)[:, WIDTH:] * 2)
+        y = rms_norm(fastimpl.checkpoint(grouped, x, M_SPLITS)[:, :WIDTH].relu())
+        y.sum().backward()
+        linear.backward_dw()
+        return y
 
     graphs = []
 
@@ -181,14 +183,13 @@ def test_a_compiled_training_step_gives_the_eager_bits():
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    options = {"fuse_wgrad_accumulation": True, "delay_wgrad_compute": True}
     results = []
     for run in (train, torch.compile(train, backend=backend)):
-        layers = [build(name, **options) if name in GEMM_LAYERS else build(name) for name in LAYERS]
-        model = torch.nn.Sequential(build("Linear", sizes=(WIDTH, WIDTH)), torch.nn.ReLU(), build("RMSNorm"))
-        if run is not train:
-            model.compile(backend=backend)
-        outputs = [run(layers, model(integers(ROWS, WIDTH, seed=seed))) for seed in range(2)]
-        results.append((outputs, [gradients(module) for module in (*layers, model)]))
+        layers = [
+            build("Linear", fuse_wgrad_accumulation=True, delay_wgrad_compute=True),
+            *map(build, LAYERS[1:]),
+        ]
+        outputs = [run(layers, integers(ROWS, WIDTH, seed=seed)) for seed in range(2)]
+        results.append((outputs, [gradients(layer) for layer in layers], layers[2].state_dict()))
     assert graphs
     assert_same(*results)

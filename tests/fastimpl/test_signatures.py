@@ -39,7 +39,7 @@ def outline(function):
 
 
 def test_the_exports_are_the_same():
-    assert set(fastimpl.__all__) <= set(refimpl.__all__) - DEBUGGING
+    assert set(fastimpl.__all__) == set(refimpl.__all__) - DEBUGGING
 
 
 @pytest.mark.parametrize("name", fastimpl.__all__)
@@ -66,9 +66,7 @@ def test_one_seed_gives_the_same_parameters_and_attributes(name, options):
     for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
         assert vars(mine) == vars(other)
     for attribute, value in vars(theirs).items():
-        if not attribute.startswith(("_", "fp8")) and isinstance(
-            value, bool | int | float | str | list | tuple
-        ):
+        if not attribute.startswith("_") and isinstance(value, bool | int | float | str | list | tuple):
             assert getattr(ours, attribute) == value, attribute
 
 
