@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import torch
 import torch.utils.checkpoint
 
+from fastimpl.eager import eager
+
 T = TypeVar("T")
 
 
@@ -54,6 +56,7 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+@eager
 def checkpoint(function: Callable[..., T], *args: Any, use_reentrant: bool = True, **kwargs: Any) -> T:
     """Calls `function(*args, **kwargs)`, keeps none of its activations, and calls it again in backward.
 

@@ -42,9 +42,17 @@ def test_the_exports_are_the_same():
     assert set(fastimpl.__all__) == set(refimpl.__all__) - DEBUGGING
 
 
-@pytest.mark.parametrize("name", fastimpl.__all__)
+@pytest.mark.parametrize("name", [name for name in fastimpl.__all__ if name != "QuantizedTensor"])
 def test_each_export_takes_the_same_arguments(name):
     assert outline(getattr(fastimpl, name)) == outline(getattr(refimpl, name))
+
+
+@pytest.mark.parametrize("method", ["dequantize", "update_usage"])
+def test_quantized_tensors_have_the_same_methods(method):
+    """Only quantizers make them, so their constructors are not public."""
+    assert outline(getattr(fastimpl.QuantizedTensor, method)) == outline(
+        getattr(refimpl.QuantizedTensor, method)
+    )
 
 
 @pytest.mark.parametrize("name", LAYERS)
