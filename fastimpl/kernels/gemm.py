@@ -2,12 +2,26 @@
 
 A matrix may have any size, offset and row stride, but its rows must be contiguous. Results come from the fp32
 accumulator with one rounding to the destination's dtype, which may be any of the three.
+
+`checked=True` saves most of the host's time for each expert. It promises that the tensors of every list are
+contiguous, and have the right shape and device, and that weights, like biases, have one dtype.
 """
+
+import functools
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
-from fastimpl.kernels import gemm_fp32, gemm_mma, gemm_pipeline, gemm_split_k, gemm_wgmma, gemm_wgrad
+from fastimpl.kernels import (
+    gemm_fp32,
+    gemm_mma,
+    gemm_pipeline,
+    gemm_plan,
+    gemm_split_k,
+    gemm_wgmma,
+    gemm_wgrad,
+)
 from fastimpl.kernels.gemm_problem import (
     TYPES,
     Layout,
@@ -34,27 +48,47 @@ def fprop(
     splits: Splits | None = None,
     *,
     out: Tensor | None = None,
+    checked: bool = False,
 ) -> Tensor:
     """out[rows of g] = x[rows of g] @ weight[g].T + bias[g]"""
-    return _times_weight(Layout.FPROP, "x", x, weight, bias, splits, out)
+    return _times_weight(Layout.FPROP, "x", x, weight, bias, splits, out, checked)
 
 
-def dgrad(dy: Tensor, weight: PerGroup, splits: Splits | None = None, *, out: Tensor | None = None) -> Tensor:
+def dgrad(
+    dy: Tensor,
+    weight: PerGroup,
+    splits: Splits | None = None,
+    *,
+    out: Tensor | None = None,
+    checked: bool = False,
+) -> Tensor:
     """out[rows of g] = dy[rows of g] @ weight[g]"""
-    return _times_weight(Layout.DGRAD, "dy", dy, weight, None, splits, out)
+    return _times_weight(Layout.DGRAD, "dy", dy, weight, None, splits, out, checked)
 
 
 def wgrad(
-    dy: Tensor, x: Tensor, out: gemm_wgrad.Outputs, mode: gemm_wgrad.Modes, splits: Splits | None = None
+    dy: Tensor,
+    x: Tensor,
+    out: gemm_wgrad.Outputs,
+    mode: gemm_wgrad.Modes,
+    splits: Splits | None = None,
+    *,
+    checked: bool = False,
 ) -> None:
     """out[g] (+)= dy[rows of g].T @ x[rows of g], by each group's `mode`. None in `out` is SKIP."""
+    form = None
+    if splits is None and isinstance(out, Tensor) and isinstance(mode, Store):
+        form = gemm_plan.form(("wgrad", mode), dy, x, out, None)
+        if gemm_plan.repeat(form, dy, x, out, None):
+            return
     tables = Tables(dy.device)
     a, b = matrix("dy", dy, tables), matrix("x", x, tables)
     _check_dtypes("dy", a, "x", b)
     if a.rows != b.rows:
         raise ValueError(f"dy has {a.rows} rows, but x has {b.rows}")
     count_groups(splits, a.rows, tables.device)
-    gemm_wgrad.launch(Outer(a, b, a.cols, b.cols, a.rows), out, mode, splits, tables, _launch)
+    outer = Outer(a, b, a.cols, b.cols, a.rows)
+    gemm_wgrad.launch(outer, out, mode, splits, tables, functools.partial(_launch, form=form), checked)
 
 
 def variants() -> list[tuple[Kernel, tuple[str, ...]]]:
@@ -72,17 +106,26 @@ def _times_weight(
     bias: PerGroup | None,
     splits: Splits | None,
     out: Tensor | None,
+    checked: bool,
 ) -> Tensor:
+    form = None
+    if splits is None and isinstance(weight, Tensor) and (bias is None or isinstance(bias, Tensor)):
+        if out is None and rows.dim() == weight.dim() == 2:
+            out = rows.new_empty((rows.shape[0], weight.shape[0 if layout is Layout.FPROP else 1]))
+        if out is not None:
+            form = gemm_plan.form(name, rows, weight, out, bias)
+            if gemm_plan.repeat(form, rows, weight, out, bias):
+                return out
     tables = Tables(rows.device)
     a = matrix(name, rows, tables)
-    b = matrices("weight", weight, count_groups(splits, a.rows, tables.device), tables)
+    b = matrices("weight", weight, count_groups(splits, a.rows, tables.device), tables, checked)
     _check_dtypes(name, a, "weight", b)
     n, k = (b.rows, b.cols) if layout is Layout.FPROP else (b.cols, b.rows)
     if a.cols != k:
         raise ValueError(f"{name} has {a.cols} columns, but a weight of shape {(b.rows, b.cols)} needs {k}")
     if out is None:
         out = rows.new_empty((a.rows, n))
-    _launch(cut_m(layout, a, b, n, bias, splits, out, tables))
+    _launch(cut_m(layout, a, b, n, bias, splits, out, tables, checked), form)
     return out
 
 
@@ -92,10 +135,13 @@ def _check_dtypes(a_name: str, a: Matrices, b_name: str, b: Matrices) -> None:
         raise ValueError(f"{a_name} and {b_name} must be both fp32, bf16 or fp16, not {first} and {second}")
 
 
-def _launch(problem: Problem) -> None:
+def _launch(problem: Problem, form: Hashable) -> None:
     if problem.a.lowest.dtype is torch.float32:
-        gemm_fp32.launch(problem)
+        plan = gemm_fp32.plan(problem)
     elif gpu := gemm_pipeline.hopper_for(problem):
-        gemm_wgmma.launch(problem, gpu)
+        plan = gemm_wgmma.plan(problem, gpu)
     else:
-        gemm_mma.launch(problem)
+        plan = gemm_mma.plan(problem)
+    plan.launch(problem.packed, problem.a.lowest, problem.b.lowest, problem.buffers)
+    if form is not None and problem.groups == 1:  # The slices of a split K are groups too.
+        gemm_plan.remember(form, plan, problem.packed)

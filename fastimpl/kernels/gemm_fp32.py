@@ -1,7 +1,8 @@
-"""Launches gemm_fp32.cu."""
+"""Plans launches of gemm_fp32.cu."""
 
 from pathlib import Path
 
+from fastimpl.kernels.gemm_plan import Plan
 from fastimpl.kernels.gemm_problem import Layout, Problem
 from fastimpl.runtime import Kernel
 
@@ -11,5 +12,5 @@ KERNELS = {
 }
 
 
-def launch(problem: Problem) -> None:
-    KERNELS[problem.layout](problem.tiles(64), 128, (problem.packed,), 0, problem.buffers)
+def plan(problem: Problem) -> Plan:
+    return Plan(KERNELS[problem.layout], problem.tiles(64), threads=128, shared_mem=0)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fastimpl.kernels import gemm_pipeline, gemm_wgrad
+from fastimpl.kernels.gemm_plan import Plan
 from fastimpl.kernels.gemm_problem import (
     Layout,
     Matrices,
@@ -132,12 +133,11 @@ def _times_weight(
 def _launch(problem: Problem, scaling: int, quantization: bytes) -> None:
     dtype, gpu = problem.a.lowest.dtype, gemm_pipeline.hopper_for(problem)
     if gpu is None or scaling == _MICROSCALING:
-        _WIDEN[dtype](
-            problem.tiles(128), 256, (problem.packed, quantization), _WIDEN_SHARED_BYTES, problem.buffers
-        )
+        plan = Plan(_WIDEN[dtype], problem.tiles(128), 256, _WIDEN_SHARED_BYTES, more=(quantization,))
     else:
-        a, b = gemm_pipeline.matrix_map(problem.a), gemm_pipeline.matrix_map(problem.b)
-        gemm_pipeline.launch(_WGMMA[dtype], gpu, problem, a, b, quantization)
+        maps = gemm_pipeline.matrix_map(problem.a), gemm_pipeline.matrix_map(problem.b)
+        plan = gemm_pipeline.plan(_WGMMA[dtype], gpu, problem, maps, quantization)
+    plan.launch(problem.packed, problem.a.lowest, problem.b.lowest, problem.buffers)
 
 
 def _single(name: str, tensors: PerGroup) -> Tensor:

@@ -1,9 +1,10 @@
-"""Launches gemm_mma.cu."""
+"""Plans launches of gemm_mma.cu."""
 
 from pathlib import Path
 
 import torch
 
+from fastimpl.kernels.gemm_plan import Plan
 from fastimpl.kernels.gemm_problem import Layout, Problem
 from fastimpl.runtime import Kernel
 
@@ -16,6 +17,7 @@ KERNELS = {
 }
 
 
-def launch(problem: Problem) -> None:
-    kernel = KERNELS[problem.layout, problem.a.lowest.dtype]
-    kernel(problem.tiles(128), 128, (problem.packed,), 64 * 1024, problem.buffers)
+def plan(problem: Problem) -> Plan:
+    return Plan(
+        KERNELS[problem.layout, problem.a.lowest.dtype], problem.tiles(128), threads=128, shared_mem=64 * 1024
+    )

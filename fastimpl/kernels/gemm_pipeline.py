@@ -1,11 +1,10 @@
 """The host's side of gemm_pipeline.cuh: when the Hopper kernels serve, their tiles, and their tensor maps."""
 
-import os
 from typing import Any
 
+from fastimpl.kernels.gemm_plan import SWIZZLE, MapShape, Plan, forced_path
 from fastimpl.kernels.gemm_problem import Matrices, Problem
 from fastimpl.runtime import Kernel, Target, target
-from fastimpl.tensor_map import TensorMap
 
 ARCH = "sm_90a"
 SHARED_BYTES = 226 * 1024
@@ -16,7 +15,7 @@ _NARROW_COST = 0.6
 
 def hopper_for(problem: Problem) -> Target | None:
     """The GPU, if it has wgmma and TMA can read both operands."""
-    forced = os.environ.get("FASTIMPL_GEMM")
+    forced = forced_path()
     if forced == "mma":
         return None
     if forced and forced != "wgmma":
@@ -39,15 +38,17 @@ def tile_width(problem: Problem, sms: int) -> int:
     return 128 if narrow_waves * _NARROW_COST < wide_waves else 256
 
 
-def matrix_map(operand: Matrices) -> TensorMap:
+def matrix_map(operand: Matrices) -> MapShape:
     """Coordinates (column, row, low, high), where the last two choose the group: see `in_group`."""
     size = operand.lowest.element_size()
     low, high = min(operand.span >> 4, 2**24 - 1) + 1, (operand.span >> 28) + 1
-    dims, strides = (operand.cols, operand.rows, low, high), (operand.ld * size, 16, 2**28)
-    return TensorMap(operand.lowest, dims, strides, (128 // size, 64, 1, 1), 128)
+    return (
+        (operand.cols, operand.rows, low, high),
+        (operand.ld * size, 16, 2**28),
+        (SWIZZLE // size, 64, 1, 1),
+    )
 
 
-def launch(kernel: Kernel, gpu: Target, problem: Problem, a: TensorMap, b: TensorMap, *more: Any) -> None:
+def plan(kernel: Kernel, gpu: Target, problem: Problem, maps: tuple[MapShape, MapShape], *more: Any) -> Plan:
     width = tile_width(problem, gpu.sms)
-    blocks = min(problem.tiles(width), gpu.sms)
-    kernel(blocks, _THREADS, (a, b, problem.packed, *more, width), SHARED_BYTES, problem.buffers)
+    return Plan(kernel, min(problem.tiles(width), gpu.sms), _THREADS, SHARED_BYTES, maps, (*more, width))

@@ -24,9 +24,9 @@ struct Store {
 };
 
 struct Problem {
+  PerGroup a, b, c, bias, store;  // Where groups share a matrix, its stride is 0.
   Splits splits;
-  PerGroup a, b, c, store, bias;  // Where groups share a matrix, its stride is 0.
-  long long lda, ldb;             // In elements.
+  long long lda, ldb;  // In elements.
   int m, n, k;
   short bias_type;
   bool a_aligned, b_aligned;  // Every row begins on a multiple of 16 bytes.

@@ -63,6 +63,7 @@ class Problem(NamedTuple):
     m: int
     n: int
     k: int
+    groups: int
     row_tiles: int  # Over all groups; an upper bound if the splits are on the device.
     packed: bytes
     buffers: list[Tensor]
@@ -97,7 +98,7 @@ def matrix(name: str, tensor: Tensor, tables: Tables) -> Matrices:
     return Matrices(tensor, rows, cols, ld, 0, aligned, pack_per_group(0, pointer, 0))
 
 
-def matrices(name: str, tensors: PerGroup, count: int, tables: Tables) -> Matrices:
+def matrices(name: str, tensors: PerGroup, count: int, tables: Tables, checked: bool = False) -> Matrices:
     """One matrix for each of `count` groups."""
     if isinstance(tensors, Tensor):
         if tensors.dim() != 3:
@@ -112,7 +113,7 @@ def matrices(name: str, tensors: PerGroup, count: int, tables: Tables) -> Matric
         )
     check_count(name, len(tensors), count)
     one = matrix(name, tensors[0], tables)
-    pointers = alike_pointers(name, tensors)
+    pointers = alike_pointers(name, tensors, checked)
     tables.buffers += tensors
     low = min(pointers)
     aligned = one.aligned and functools.reduce(operator.or_, pointers) % 16 == 0
@@ -125,11 +126,11 @@ def check_count(name: str, given: int, count: int) -> None:
         raise ValueError(f"{name} is given for {given} groups, but there are {count}")
 
 
-def alike_pointers(name: str, tensors: Sequence[Tensor]) -> list[int]:
+def alike_pointers(name: str, tensors: Sequence[Tensor], checked: bool = False) -> list[int]:
     """The addresses of tensors that must differ in nothing else."""
     first = tensors[0]
     shape, strides, dtype, device = first.shape, first.stride(), first.dtype, first.device
-    for group, tensor in enumerate(tensors):
+    for group, tensor in enumerate(() if checked else tensors):
         if (
             tensor.shape != shape
             or tensor.dtype is not dtype
@@ -139,22 +140,27 @@ def alike_pointers(name: str, tensors: Sequence[Tensor]) -> list[int]:
             raise ValueError(
                 f"{name} is {describe(tensor)} in group {group}, but {describe(first)} in group 0"
             )
-    return [tensor.data_ptr() for tensor in tensors]
+    return [*map(Tensor.data_ptr, tensors)]
+
+
+def pack_store(row_stride: int, kind: int, mode: int) -> int:
+    """The `Store` struct of gemm_problem.cuh."""
+    return row_stride << 8 | kind << 4 | mode
 
 
 def store_word(out: Tensor, mode: int, shape: tuple[int, ...], device: torch.device) -> int:
-    """The `Store` struct of gemm_problem.cuh for a C that must have `shape`, stacked or not."""
+    """The packed store of a C that must have `shape`, stacked or not."""
     kind = TYPES.get(out.dtype)
     if kind is None or out.shape != shape or out.device != device:
         raise ValueError(f"out must be fp32, bf16 or fp16 of shape {shape} on {device}, not {describe(out)}")
     if out.is_contiguous():
-        return shape[-1] << 8 | kind << 4 | mode
+        return pack_store(shape[-1], kind, mode)
     extent = 1
     for stride, size in sorted(zip(out.stride(), shape, strict=True)):
         if not takes(out) or (size > 1 and stride < extent):
             raise ValueError(f"out must have contiguous rows that do not overlap, not {describe(out)}")
         extent += stride * (size - 1)
-    return out.stride(-2) << 8 | kind << 4 | mode
+    return pack_store(out.stride(-2), kind, mode)
 
 
 def shared_destination(out: Tensor, word: int, tables: Tables) -> Destination:
@@ -162,7 +168,7 @@ def shared_destination(out: Tensor, word: int, tables: Tables) -> Destination:
     return Destination(pack_per_group(0, out.data_ptr(), 0), pack_per_group(0, word, 0))
 
 
-def _biases(bias: PerGroup, count: int, n: int, tables: Tables) -> tuple[bytes, int]:
+def _biases(bias: PerGroup, count: int, n: int, tables: Tables, checked: bool) -> tuple[bytes, int]:
     if isinstance(bias, Tensor):
         check_count("bias", len(bias) if bias.dim() == 2 else 1, count)
         first = bias[0] if bias.dim() == 2 else bias
@@ -171,7 +177,7 @@ def _biases(bias: PerGroup, count: int, n: int, tables: Tables) -> tuple[bytes, 
     else:
         check_count("bias", len(bias), count)
         first = bias[0]
-        pointers = tables.values(alike_pointers("bias", bias))
+        pointers = tables.values(alike_pointers("bias", bias, checked))
         tables.buffers += bias
     kind = TYPES.get(first.dtype)
     if kind is None or first.shape != (n,) or not first.is_contiguous() or first.device != tables.device:
@@ -200,15 +206,16 @@ def cut_m(
     splits: Splits | None,
     out: Tensor,
     tables: Tables,
+    checked: bool = False,
 ) -> Problem:
     """fprop or dgrad: the groups cut the rows of A and of `out`."""
     m, k = a.rows, a.cols
     c = shared_destination(out, store_word(out, Store.FRESH, (m, n), tables.device), tables)
     count, row_tiles = (1, -(-m // TILE_M)) if splits is None else (splits.count, splits.tiles(TILE_M))
-    biases, bias_type = (NO_POINTERS, 0) if bias is None else _biases(bias, count, n, tables)
+    biases, bias_type = (NO_POINTERS, 0) if bias is None else _biases(bias, count, n, tables, checked)
     sizes = _pack_sizes(a.ld, b.ld, m, n, k, bias_type, a.aligned, b.aligned)
-    packed = b"".join((tables.splits(splits, m), a.pointers, b.pointers, *c, biases, sizes))
-    return Problem(layout, a, b, m, n, k, row_tiles, packed, tables.buffers)
+    packed = b"".join((a.pointers, b.pointers, c.pointers, biases, c.stores, tables.splits(splits, m), sizes))
+    return Problem(layout, a, b, m, n, k, count, row_tiles, packed, tables.buffers)
 
 
 class Outer(NamedTuple):
@@ -224,5 +231,5 @@ class Outer(NamedTuple):
         """wgrad: the groups cut K, and each has its own C."""
         a, b, m, n, k = self
         sizes = _pack_sizes(a.ld, b.ld, m, n, k, 0, a.aligned, b.aligned)
-        packed = b"".join((splits, a.pointers, b.pointers, *c, NO_POINTERS, sizes))
-        return Problem(Layout.WGRAD, a, b, m, n, k, count * -(-m // TILE_M), packed, tables.buffers)
+        packed = b"".join((a.pointers, b.pointers, c.pointers, NO_POINTERS, c.stores, splits, sizes))
+        return Problem(Layout.WGRAD, a, b, m, n, k, count, count * -(-m // TILE_M), packed, tables.buffers)

@@ -31,7 +31,9 @@ def slice_rows(m: int, n: int, k: int) -> int:
     """How many of the `k` rows go into each slice: all of them where splitting does not pay."""
     if k < 2 * MIN_SLICE or m * n == 0:
         return k
-    slices = min(_TILES // (-(-m // TILE_M) * -(-n // _TILE_N)), k // MIN_SLICE)
+    most = _TILES // (-(-m // TILE_M) * -(-n // _TILE_N))
+    # With room for only two or three slices, narrow tiles already fill most of the GPU, so the gain is small.
+    slices = min(most, k // (MIN_SLICE if most > 3 else 4 * MIN_SLICE))
     return -(-k // (slices * 128)) * 128 if slices > 1 else k  # 128 keeps FP8's blocks whole.
 
 

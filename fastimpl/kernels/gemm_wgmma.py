@@ -1,13 +1,13 @@
-"""Launches gemm_wgmma.cu."""
+"""Plans launches of gemm_wgmma.cu."""
 
 from pathlib import Path
 
 import torch
 
 from fastimpl.kernels import gemm_pipeline
+from fastimpl.kernels.gemm_plan import MapShape, Plan
 from fastimpl.kernels.gemm_problem import Layout, Matrices, Problem
 from fastimpl.runtime import Kernel, Target
-from fastimpl.tensor_map import TensorMap
 
 KERNELS = {
     (layout, dtype): Kernel(
@@ -20,13 +20,13 @@ KERNELS = {
 }
 
 
-def launch(problem: Problem, gpu: Target) -> None:
+def plan(problem: Problem, gpu: Target) -> Plan:
     describe = _window_map if problem.layout is Layout.WGRAD else gemm_pipeline.matrix_map
     kernel = KERNELS[problem.layout, problem.a.lowest.dtype]
-    gemm_pipeline.launch(kernel, gpu, problem, describe(problem.a), describe(problem.b))
+    return gemm_pipeline.plan(kernel, gpu, problem, (describe(problem.a), describe(problem.b)))
 
 
-def _window_map(operand: Matrices) -> TensorMap:
+def _window_map(operand: Matrices) -> MapShape:
     """Coordinates (column, row of a 64-row window, the window's first row, 0): see `in_rows_of`."""
     pitch = operand.ld * 2
-    return TensorMap(operand.lowest, (operand.cols, 64, operand.rows, 1), (pitch,) * 3, (64, 64, 1, 1), 128)
+    return (operand.cols, 64, operand.rows, 1), (pitch, pitch, pitch), (64, 64, 1, 1)

@@ -1,16 +1,19 @@
 """Where weight gradients go: the checks and the launches that the 16-bit, fp32 and FP8 kernels share."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from fastimpl.kernels import gemm_split_k
 from fastimpl.kernels.gemm_problem import (
+    TYPES,
     Destination,
     Outer,
     Problem,
     Store,
     check_count,
+    pack_store,
     shared_destination,
     store_word,
 )
@@ -27,13 +30,16 @@ def launch(
     splits: Splits | None,
     tables: Tables,
     multiply: Callable[[Problem], None],
+    checked: bool = False,
 ) -> None:
     count = 1 if splits is None else splits.count
     if not isinstance(mode, Store):
         check_count("mode", len(mode), count)
     if not isinstance(out, Tensor):
         check_count("out", len(out), count)
-        destinations = _listed(outer, out, [mode] * count if isinstance(mode, Store) else mode, tables)
+        destinations = _listed(
+            outer, out, [mode] * count if isinstance(mode, Store) else mode, tables, checked
+        )
     elif splits is None:
         _launch_dense(outer, out, mode if isinstance(mode, Store) else mode[0], tables, multiply)
         return
@@ -67,20 +73,30 @@ def _stacked(outer: Outer, out: Tensor, mode: Modes, count: int, tables: Tables)
 
 
 def _listed(
-    outer: Outer, out: Sequence[Tensor | None], modes: Sequence[Store], tables: Tables
+    outer: Outer, out: Sequence[Tensor | None], modes: Sequence[Store], tables: Tables, checked: bool
 ) -> list[Destination]:
     """One destination, or more if tied experts share a tensor: they must take turns."""
     shape, device = (outer.m, outer.n), tables.device
-    pointers, words = [0] * len(out), [0] * len(out)
+    contiguous = {dtype: pack_store(outer.n, kind, Store.SKIP) for dtype, kind in TYPES.items()}
+    pointers, words, written = [0] * len(out), [0] * len(out), set()
     for group, (tensor, mode) in enumerate(zip(out, modes, strict=True)):
         if mode and tensor is not None:
-            pointers[group], words[group] = tensor.data_ptr(), store_word(tensor, mode, shape, device)
+            words[group] = (
+                contiguous[tensor.dtype] | mode if checked else store_word(tensor, mode, shape, device)
+            )
+            pointers[group] = pointer = tensor.data_ptr()
+            written.add(pointer)
             tables.buffers.append(tensor)
-    destinations = []
-    while any(words):
-        first = {pointer: group for group, pointer in reversed([*enumerate(pointers)]) if words[group]}
-        turn = [0] * len(out)
-        for group in first.values():
-            turn[group], words[group] = words[group], 0
-        destinations.append(Destination(tables.values(pointers), tables.values(turn)))
-    return destinations
+    turns = [words] if len(written) == len(out) - words.count(0) else _turns(pointers, words)
+    return [Destination(tables.values(pointers), tables.values(turn)) for turn in turns if any(turn)]
+
+
+def _turns(pointers: list[int], words: list[int]) -> list[list[int]]:
+    """Deals the words out in order, so that no turn writes one address twice."""
+    turns: defaultdict[int, list[int]] = defaultdict(lambda: [0] * len(words))
+    writes: Counter[int] = Counter()
+    for group, (pointer, word) in enumerate(zip(pointers, words, strict=True)):
+        if word:
+            turns[writes[pointer]][group] = word
+            writes[pointer] += 1
+    return [*turns.values()]

@@ -2,12 +2,14 @@ import pytest
 import torch
 
 from fastimpl import runtime
+from fastimpl.kernels import gemm_plan
 
 GPUS = ["cuda", "cuda:mma"] if torch.cuda.is_available() else []
 
 
 @pytest.fixture(autouse=True)
-def _seeded_and_unforced(monkeypatch):
+def _fresh_start(monkeypatch):
+    monkeypatch.setattr(gemm_plan, "_remembered", {})
     torch.manual_seed(0)
     monkeypatch.delenv("FASTIMPL_GEMM", raising=False)
     monkeypatch.delenv("FASTIMPL_SIM_ARCH", raising=False)

@@ -147,6 +147,45 @@ def test_tall_weight_gradients_split_k(device, rows, dtype, out_dtype, mode, spl
     assert names(launches)[1:] == ["sum_slices"] * split
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_repeated_call_reuses_its_plan_on_new_tensors(device, layout, monkeypatch):
+    check(layout, 20, 24, 16, BF16, device)
+    monkeypatch.delattr(gemm, "_launch")
+    check(layout, 20, 24, 16, BF16, device)
+
+
+def test_a_plan_is_not_reused_for_another_form(device):
+    x, w, bias = integers(17, 32), integers(16, 32), integers(32)
+    x_, w_, biases = placed(x, BF16, device), placed(w, BF16, device), placed(bias, FP32, device)
+    for rows, cols, part, dtype in [
+        (slice(0, 8), slice(0, 16), slice(0, 16), FP32),
+        (slice(8, 16), slice(16, 32), slice(16, 32), FP32),  # The same form.
+        (slice(0, 8), slice(1, 17), slice(0, 16), FP32),
+        (slice(0, 16, 2), slice(0, 16), slice(0, 16), FP32),
+        (slice(0, 8), slice(0, 16), slice(0, 16), FP16),
+        (slice(0, 8), slice(0, 16), None, FP32),
+    ]:
+        y = gemm.fprop(
+            x_[rows, cols], w_[:, cols], part and biases[part], out=unwritten((8, 16), dtype, device)
+        )
+        assert_equals(y, x[rows, cols] @ w[:, cols].T + (bias[part] if part else 0))
+
+
+@pytest.mark.parametrize("rows", [8, 2048])
+def test_repeated_weight_gradients_keep_their_modes(device, rows):
+    x, main_grad = integers(rows, 8), unwritten((8, 8), FP32, device)
+    x_ = placed(x, BF16, device)
+    for mode, times in (
+        (Store.OVERWRITE, 1),
+        (Store.ADD, 2),
+        (Store.ADD, 3),
+        (Store.SKIP, 3),
+        (Store.OVERWRITE, 1),
+    ):
+        gemm.wgrad(x_, x_, main_grad, mode)
+        assert_equals(main_grad, times * x.T @ x)
+
+
 def test_slices_fit_the_workspace():
     for m in 1, 128, 129, 1024, 4096, 8448, 8449:
         for n in 1, 255, 256, 257, 1024, 4096:

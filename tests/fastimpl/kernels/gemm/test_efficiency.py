@@ -64,6 +64,6 @@ def test_no_bank_conflicts_in_fp8(monkeypatch, launches, arch):
 )
 def test_tile_width_on_an_h100(monkeypatch, m, n, width):
     problems = []
-    monkeypatch.setattr(gemm, "_launch", problems.append)
+    monkeypatch.setattr(gemm, "_launch", lambda problem, form: problems.append(problem))
     gemm.fprop(torch.empty(m, 8, dtype=BF16), torch.empty(n, 8, dtype=BF16))
     assert gemm_pipeline.tile_width(problems[0], sms=132) == width

@@ -113,6 +113,17 @@ def test_each_expert_has_its_own_mode_dtype_and_alignment(device):
             assert_equals(out, {Store.ADD: old + product, Store.SKIP: old}.get(mode, product))
 
 
+def test_checked_lists_give_the_same_results(device):
+    x, w, splits = integers(6, 8), integers(3, 8, 8), Splits([2, 2, 2], 6, device)
+    x_, weights = placed(x, BF16, device), [each.to(device, BF16) for each in w]
+    y = gemm.fprop(x_, weights, [each[0] for each in weights], splits, checked=True)
+    outs = [w[0].to(device, FP32), None, torch.empty(8, 8, dtype=FP16, device=device)]
+    gemm.wgrad(x_, x_, outs, [Store.ADD, Store.ADD, Store.FRESH], splits, checked=True)
+    assert_equals(y, (x.view(3, 2, 8) @ w.mT + w[:, :1]).view(6, 8))
+    assert_equals(outs[0], w[0] + x[:2].T @ x[:2])
+    assert_equals(outs[2], x[4:].T @ x[4:])
+
+
 def test_tied_experts_take_turns(device):
     x, dy = integers(12, K), integers(12, N)
     tied, other = unwritten((N, K), FP32, device), unwritten((N, K), FP32, device)
