@@ -68,7 +68,7 @@ def apply(entries: Sequence[Entry], case: Case, record: Record) -> None:
         if {clause for entry in selecting for clause in entry.clauses}.issuperset(record.clauses):
             record.outcome = "known"
         elif record.outcome == "known":
-            record.outcome = "error" if RAISED in record.clauses else "fail"
+            record.outcome = "error" if record.clauses == [RAISED] else "fail"
 
 
 def describe(entries: Sequence[Entry], selected: Sequence[Case]) -> list[Expected]:

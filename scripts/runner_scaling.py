@@ -75,10 +75,10 @@ def speed(subject: str, count: int) -> None:
         whole.append(seconds)
         running.append(meter.times[-1] - meter.times[0])
         verdicts.append(sorted((r.case, r.device, r.outcome, r.clauses, r.digest) for r in run.records))
-        overhead = (running[-1] * workers - sum(r.seconds for r in run.records[workers:])) / count
-        click.echo(
-            f"{workers} worker(s): {seconds:.1f} s; {overhead * 1000:.1f} ms per case outside the engine"
-        )
+        click.echo(f"{workers} worker(s): {seconds:.1f} s")
+        if workers == 1:
+            overhead = (running[0] - sum(record.seconds for record in run.records[1:])) / count
+            click.echo(f"outside the engine: {overhead * 1000:.1f} ms per case")
     click.echo(
         f"speed-up: {whole[0] / whole[1]:.2f}; without start-up and report: {running[0] / running[1]:.2f}"
     )

@@ -3,6 +3,7 @@
 import importlib
 import io
 import sys
+import traceback
 from typing import Any
 
 import click
@@ -45,10 +46,13 @@ class _Commands(click.Group):
             message = error.format_message()
         except UsageError as error:
             message = str(error)
+        except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
+            raise  # click's own business; it ends quietly when a pager has closed
         except OSError as error:
-            if isinstance(error, BrokenPipeError):
-                raise  # click ends quietly when a pager has closed
             message = str(error)
+        except Exception:
+            traceback.print_exc()  # Python's own status would be 1, which blames the subject
+            message = "internal error"
         line = " ".join("".join(c if c.isprintable() else " " for c in message).split())
         click.echo(f"conformance: {line}", err=True)
         sys.exit(2)

@@ -1,6 +1,7 @@
 """The runner's only door to torch and the subject. It is imported by probes and workers alone."""
 
 import gc
+import math
 import os
 import platform
 import re
@@ -62,6 +63,10 @@ def _processor() -> str:
 
 def _cpu_workers() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # A container may see every core of its host, and be allowed the time of two.
+    limit = Path("/sys/fs/cgroup/cpu.max")
+    if limit.exists() and (quota := re.match(r"(\d+) (\d+)", limit.read_text())):
+        cores = min(cores, math.ceil(int(quota[1]) / int(quota[2])))
     return max(1, min(cores, psutil.virtual_memory().available // _BYTES_PER_WORKER, _MAX_CPU_WORKERS))
 
 
@@ -85,7 +90,7 @@ class Bench:
             record.checked = self._clauses_of(case, device) if self._trace_clauses else {}
         if device.is_gpu and not _synchronize(record):
             return record, False
-        return record, not (record.outcome == "error" and _POISON.search(record.message))
+        return record, not (RAISED in record.clauses and _POISON.search(record.message))
 
     def _clauses_of(self, case: cases.Case, device: devices.Device) -> dict[str, float | None]:
         """What the case checks in a subject that supports it."""

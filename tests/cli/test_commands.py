@@ -67,6 +67,13 @@ def test_bad_input_is_one_line_and_status_2(words, cause):
     assert cause in result.output
 
 
+def test_a_fault_of_the_command_is_not_blamed_on_the_subject(monkeypatch):
+    monkeypatch.setattr(cases, "plan", lambda level: 1 / 0)
+    result = invoke("run")
+    assert result.exit_code == 2
+    assert "ZeroDivisionError" in result.output
+
+
 def listed(*words):
     return invoke("list", *words).output.split()
 

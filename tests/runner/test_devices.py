@@ -60,6 +60,12 @@ def test_records_do_not_depend_on_workers_order_or_shards(tmp_path):
     assert len(subject.diary()) == 2 * len(every)
 
 
+def test_selecting_nothing_is_not_green(tmp_path):
+    ended = Scripted(tmp_path).run("-k", "nonesuch")
+    assert (ended.status, ended.outcomes) == (1, {})
+    assert "nothing was checked" in ended.out
+
+
 def assigned(names, **settings):
     devices = {Host(): [DeviceInfo(name) for name in names]}
     return planning.assign([cases.parse(case) for case in ids(6)], devices, Settings(**settings))
