@@ -116,6 +116,40 @@ _CLAUSES = [
     Clause("MEM-3", "Split parameters can be rebound", STATE,
            "Once the caller has given the pieces of `parameters_split` new storage, the old one is freed."),
 
+    Clause("FP-2", "FP8 casts round to nearest even and saturate", BITWISE,
+           "A quantizer gives the bytes of `fp32(x) * scale`, with infinities saturated and NaN kept, and "
+           "`dequantize` gives `q * scale_inv` for every scale code. Only for subjects that claim "
+           "`quantizers`."),
+    Clause("FP-4", "Scales follow from amax", BITWISE,
+           "Current, blockwise and MXFP8 scales are the defined function of each block's amax, also where "
+           "that is zero, tiny or not finite, and their padding is zero. Only for subjects that claim "
+           "`quantizers`."),
+    Clause("FP-5", "The amax history is kept", VALUE,
+           "Under delayed scaling each slot records `max|x|` of what it quantized, and its history moves "
+           "once per update. A slot that saw no tensor keeps its history. Checked where the subject shows "
+           "`fp8_meta`."),
+    Clause("FP-6", "Delayed scales follow the history", VALUE,
+           "An update sets the scale to `fp8_max * 2^-margin / amax`, and keeps it where amax is zero or not "
+           "finite. Forward scales move as the region exits with gradients on, and backward scales after "
+           "its backward. Checked where the subject shows `fp8_meta`."),
+    Clause("FP-12", "FP8 GEMMs multiply the right quantized operands", VALUE,
+           "Output, input gradient and weight gradient match the reference on the operands as the recipe "
+           "quantizes them, with blocks along the summed dimension. Hopper's narrow accumulator is "
+           "permitted, over at most 128 products except in a per-tensor recipe's forward pass."),
+    Clause("FP-13", "Columnwise forms hold the same tensor", BITWISE,
+           "A columnwise form is the transpose of the rowwise one, or the tensor quantized along its other "
+           "dimension, and `update_usage` frees and rebuilds it. Only for subjects that claim `quantizers`."),
+    Clause("FP-14", "Stored weights get the forms that training needs", BITWISE,
+           "A weight from `quantized_model_init` has the right bytes, and a real columnwise form once it is "
+           "trained, even if it was made under `no_grad`. Only for subjects that claim `quantizers`."),
+    Clause("FP-15", "The weight cache follows `is_first_microbatch`", BITWISE,
+           "True quantizes into the cache and False reuses it, bytes and scales together. Only for subjects "
+           "that claim `quantizers`; for others it shows in FP-12."),
+    Clause("FP-16", "A bad shape is refused in forward", STATE,
+           "A row count that the recipe cannot take never fails first in backward."),
+    Clause("API-19", "FP8 state survives a state dict", BITWISE,
+           "A new layer that loads a state dict has the scales and histories that were saved."),
+
     Clause("REL-1", "A second run gives the same bits", BITWISE,
            "Only for subjects that claim `deterministic`."),
     Clause("REL-2", "A row does not depend on its batch", BITWISE,

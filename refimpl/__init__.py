@@ -20,7 +20,7 @@ from .recompute import checkpoint
 from .recording import record
 
 # Not "batch_invariant": torch's matmul chooses its order of summation by shape.
-CONFORMANCE = {"claims": ["deterministic", "shared_placeholder"]}
+CONFORMANCE = {"claims": ["deterministic", "shared_placeholder", "quantizers"]}
 
 __all__ = [
     "DelayedScaling",

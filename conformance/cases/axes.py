@@ -52,6 +52,32 @@ BOOKS = [
     "evaluate", "made",
 ]
 # fmt: on
+# With three steps, sizes that every recipe takes, and the values in `FP8_VALUES`.
+FP8 = ["recipe", "format", "margin", "recent", "other_scales", "drift", "stored", "resume", "inside"]
+FP8_VALUES: dict[str, list[Any]] = {
+    "recipe": ["delayed", "current", "block", "mx"],
+    "margin": [0, 2],
+    "dtype": ["bf16", "fp16", "fp32"],
+    "autocast": ["off", "on"],
+    "data": ["normal", "integers", "ragged", "zeros", "edges", "select"],
+    "width": [64, 160],
+    "x": ["contiguous", "transposed"],
+    "bias": ["on", "off", "returned"],
+    "ln_out": ["off", "on"],
+    "activation": ["gelu", "swiglu", "srelu"],
+    "pieces": ["one", "equal"],
+    "splits_as": ["list", "tensor"],
+    "single": ["off", "both"],
+    "keep_input": [False, True],
+    "fused": [False, True],
+    "first": ["none", "once", "never"],
+    "delay": ["off", "end"],
+    "frozen": [(), ("input",), ("weight",)],
+    "schedule": ["serial", "fifo"],
+    "graph": ["single", "twice", "skipped"],
+    "recompute": ["off", "reentrant", "checkpoint", "copies"],
+    "evaluate": ["off", "no_grad"],
+}
 
 
 def values(name: str) -> list[Any]:
@@ -66,6 +92,11 @@ def axes(layer: str, names: list[str]) -> dict[str, list[Any]]:
     return {name: values(name) for name in names if name in options_of(layer)}
 
 
+def fp8_axes(layer: str) -> dict[str, list[Any]]:
+    every = {name: FP8_VALUES.get(name) or values(name) for name in (*FP8, *FP8_VALUES)}
+    return {name: choices for name, choices in every.items() if name in options_of(layer)}
+
+
 def companions(case: Case) -> dict[str, Any]:
     """The other options without which this case's would be invalid or pointless."""
     needs: dict[str, Any] = {}
@@ -77,7 +108,7 @@ def companions(case: Case) -> dict[str, Any]:
         needs["splits_as"] = "tensor"
     if case.schedule in ("fifo", "lifo") and case.micro < 2:
         needs["micro"] = 2
-    if case.update != "inplace" or case.graph == "skipped":
+    if (case.update != "inplace" or case.graph == "skipped") and case.steps < 2:
         needs["steps"] = 2
     if {"first", "last"} & set(case.frozen) and "pieces" in options_of(case.layer) and case.pieces == "one":
         needs["pieces"] = "uneven"

@@ -103,7 +103,21 @@ class Case:
     stream: str = option("default", "On a GPU: a side stream behind a slow producer, or another device "
                          "current.", "default side foreign")
     also: str = option("none", "A check that follows the program.",
-                       "none again alone isolated plain freed init misuse graphed")
+                       "none again alone isolated plain freed init misuse graphed quantizer shapes")
+
+    recipe: str = option("none", "The FP8 recipe.", "none delayed current block mx", GEMM_LAYERS)
+    format: str = option("default", "`fp8_format`.", "default E4M3 HYBRID", GEMM_LAYERS)
+    history: int = option(3, "`amax_history_len`.", layers=GEMM_LAYERS)
+    margin: int = option(0, "`margin`.", layers=GEMM_LAYERS)
+    recent: bool = option(False, "`amax_compute_algo` is `most_recent`.", layers=GEMM_LAYERS)
+    other_scales: bool = option(False, "`use_power_2_scales` or `use_f32_scales`.", layers=GEMM_LAYERS)
+    drift: str = option("swing", "FP8 magnitudes swing from call to call. With any other value, the second "
+                        "step's are extreme.", "swing zero tiny huge inf nan", GEMM_LAYERS)
+    stored: str = option("off", "Built under `quantized_model_init`, also under `no_grad`.",
+                         "off on no_grad", GEMM_LAYERS)
+    resume: bool = option(False, "Each step runs on a new layer that has loaded the last one's state dict.",
+                          layers=GEMM_LAYERS)
+    inside: bool = option(False, "The FP8 region opens inside the checkpoint.", layers=GEMM_LAYERS)
     # fmt: on
 
     @cached_property
@@ -145,6 +159,10 @@ class Case:
         if self.layer in MLP:
             return [(self.ffn * (2 if self.gated else 1), self.width), (self.width, self.ffn)]
         return [(self.out, self.width)] if self.layer in GEMM_LAYERS else []
+
+    @property
+    def fp8(self) -> bool:
+        return self.recipe != "none"
 
     @property
     def out_width(self) -> int:

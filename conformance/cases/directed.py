@@ -118,6 +118,53 @@ def scenarios(layer: str) -> Iterator[Case]:
     )
 
 
+RECIPES = ["delayed", "current", "block", "mx"]
+
+
+def fp8(layer: str) -> Iterator[Case]:
+    """Three steps each, with magnitudes that change. The layers share their FP8 code, so Linear has most."""
+    base: Options = {"steps": 3} | ({"splits": (32, 0, 64)} if layer in GROUPED else {})
+    every, delayed = base | {"recipe": RECIPES}, base | {"recipe": "delayed"}
+    groups = [
+        grid(**every),
+        grid(**every, data="integers", fused=True, first="once", micro=2),
+        grid(**base, recipe=["delayed", "block"], stored="no_grad", evaluate="no_grad"),
+        grid(**delayed, recompute=["reentrant", "own"]),
+        grid(**delayed, ln_out="on"),
+        grid(**delayed, resume=True, delay="each"),
+        grid(**base, recipe="current", data="select", dtype="fp32"),
+        grid(**base, recipe="mx", also="shapes"),
+    ]
+    if layer in GROUPED:
+        groups += [
+            grid(**every, data="ragged", splits_as="tensor", first="once", micro=2, bias="off"),
+            grid(steps=3, recipe=["block", "mx"], splits=(256, 128, 32), width=192, data="zeros"),
+        ]
+    if layer in FUSED_NORM_LAYERS:
+        groups += [grid(**base, recipe=["delayed", "mx"], data="select", norm="RMSNorm", width=96)]
+    if layer == "Linear":
+        groups += [
+            grid(**base, recipe=["delayed", "current"], drift=["zero", "tiny", "huge", "inf", "nan"]),
+            grid(**base, recipe=["block", "mx"], drift=["zero", "inf"]),
+            grid(**every, data="select", dtype="fp16", rows=160, width=160),
+            grid(
+                recipe=RECIPES, steps=3, also="quantizer", dtype=["bf16", "fp32"], data=["edges", "nonfinite"]
+            ),
+            grid(**base, recipe=["current", "block"], other_scales=True, data="select"),
+            grid(**base, recipe="block", data="positive", rows=16, width=4096, out=16),
+            grid(**base, recipe="mx", format="HYBRID"),
+            grid(**delayed, format="E4M3", margin=2, data="outlier"),
+            grid(**delayed, recent=True, data="outlier"),
+            grid(**delayed, micro=2, schedule="fifo", data="integers"),
+            grid(**delayed, recompute="checkpoint", inside=[False, True]),
+            grid(**delayed, fused=True, flags="flag", hook=True, evaluate="no_grad", first="never"),
+            grid(recipe="delayed", steps=6, history=2, graph="skipped"),
+            grid(**base, recipe="current", keep_input=True, also="plain"),
+            grid(**base, recipe="current", also="shapes"),
+        ]
+    return valid(layer, *groups)
+
+
 def thorough(layer: str) -> Iterator[Case]:
     """What is too slow for `quick`, or needs a GPU."""
     roles = ("input", "weight", "bias", "gamma", "beta")
@@ -138,6 +185,8 @@ def thorough(layer: str) -> Iterator[Case]:
         ),
         grid(stream=["side", "foreign"], micro=2),
         grid(stream="side", fused=True, delay=["off", "each"], micro=2),
+        grid(recipe=RECIPES, steps=3, rows=288, width=288, out=288, data="integers", fused=True),
+        grid(recipe=RECIPES, steps=3, also=["again", "shapes"], rows=96),
         grid(also="graphed"),
         grid(also="graphed", fused=True, flags="flag"),
     )

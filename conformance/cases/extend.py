@@ -7,15 +7,21 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from conformance.cases import LAYERS, LEVELS, directed, plan
-from conformance.cases.axes import BOOKS, NUMERICS, axes
-from conformance.cases.case import GEMM_LAYERS, Case
+from conformance.cases.axes import BOOKS, NUMERICS, axes, fp8_axes
+from conformance.cases.case import GEMM_LAYERS, GROUPED, Case
 from conformance.cases.pairwise import cover
 
 
 def wanted(level: str, layer: str, have: list[Case]) -> Iterator[Case]:
     """`have` grows while this runs, so that each covering adds only what is still missing."""
     if level == "quick":
-        for group in (directed.one_at_a_time, directed.hand_off, directed.numerics, directed.scenarios):
+        for group in (
+            directed.one_at_a_time,
+            directed.hand_off,
+            directed.numerics,
+            directed.scenarios,
+            directed.fp8,
+        ):
             yield from group(layer)
         # The GEMM and the hand-off are shared by all layers, so `quick` pairs their options on Linear.
         if layer == "Linear":
@@ -29,6 +35,11 @@ def wanted(level: str, layer: str, have: list[Case]) -> Iterator[Case]:
         yield from cover(Case(layer), axes(layer, NUMERICS), have)
         yield from cover(Case(layer, data="integers"), axes(layer, BOOKS), have, most=9)
         yield from cover(Case(layer), axes(layer, NUMERICS + BOOKS), have)
+        if layer in GEMM_LAYERS:
+            base = Case(
+                layer, recipe="delayed", steps=3, splits=(32, 0, 64) if layer in GROUPED else Case.splits
+            )
+            yield from cover(base, fp8_axes(layer), [case for case in have if case.fp8])
     else:
         yield from directed.huge(layer)
 

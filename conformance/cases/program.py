@@ -16,6 +16,7 @@ class Call:
     module: int
     first: bool | None  # is_first_microbatch
     splits: tuple[int, ...]
+    epoch: int = 0
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def program(case: Case) -> list[Step]:
 def _optimizer_step(case: Case, epoch: int) -> list[Step]:
     steps = [Step("start", epoch)]
     if case.evaluate != "off":
-        steps.append(Step("evaluate", epoch, calls=(Call(-1 - epoch, 0, None, case.m_splits),)))
+        steps.append(Step("evaluate", epoch, calls=(Call(-1 - epoch, 0, None, case.m_splits, epoch),)))
     forwards = [Step("forward", epoch, m, _calls(case, epoch, m)) for m in range(case.micro)]
     batches = [forwards] if case.schedule in ("fifo", "lifo") else [[forward] for forward in forwards]
     queued: list[Step] = []
@@ -80,7 +81,7 @@ def _calls(case: Case, epoch: int, microbatch: int) -> tuple[Call, ...]:
         visited_first = use == len(modules) - 1 or case.graph in ("pair", "skipped")
         opening = microbatch == (case.micro - 1 if case.schedule == "lifo" else 0)
         first = {"none": None, "once": opening and visited_first, "never": False, "always": True}[case.first]
-        calls.append(Call(start + use, module, first, _splits(case, start + use)))
+        calls.append(Call(start + use, module, first, _splits(case, start + use), epoch))
     return tuple(calls)
 
 

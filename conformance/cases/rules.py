@@ -8,6 +8,7 @@ MAX_ELEMENTS = 2**33  # in any tensor that the subject sees
 MAX_DISTINCT_ELEMENTS = 2**28  # in any tensor before `repeat`: the reference holds it in float64
 MAX_EXPERTS = 2048
 MAX_MICROBATCHES = 1024
+FP8_CHECKS = ("quantizer", "shapes")
 
 
 def _distinct_elements(c: Case) -> int:
@@ -44,7 +45,10 @@ RULES: list[tuple[Callable[[Case], object], str]] = [
     (lambda c: c.autocast != "off" and c.dtype == "fp32", "autocast needs a 16-bit dtype"),
     (lambda c: not _freezable(c).issuperset(c.frozen), "frozen names something that the layer lacks"),
     (lambda c: c.tuned and c.activation != "clamped_swiglu", "tuned needs clamped_swiglu"),
-    (lambda c: c.data == "select" and c.layer not in FUSED_NORM_LAYERS, "select probes a fused norm"),
+    (
+        lambda c: c.data == "select" and c.layer not in FUSED_NORM_LAYERS and not c.fp8,
+        "select probes a fused norm or a quantizer",
+    ),
     (lambda c: c.data == "kinks" and c.layer not in MLP, "kinks probes an activation"),
     (lambda c: c.recompute == "own" and c.layer not in MLP, "only the MLP has its own checkpoint"),
     (lambda c: c.pieces == "equal" and c.out % 2, "equal pieces need an even out"),
@@ -92,6 +96,53 @@ RULES: list[tuple[Callable[[Case], object], str]] = [
         "this check needs everything trainable",
     ),
     (lambda c: c.also == "misuse" and c.layer not in NORM_LAYERS[2:] and not c.fused, "misuse needs fused"),
+]
+
+
+def _fp8_sizes_fit(c: Case) -> bool:
+    multiple = 32 if c.recipe == "mx" else 16
+    return not any(size % multiple for size in (*c.m_splits, *sum(c.projections, ())))
+
+
+def _sets_fp8_option(c: Case) -> bool:
+    return (c.format, c.drift, c.stored) != ("default", "swing", "off") or c.resume or c.inside
+
+
+RULES += [
+    (lambda c: not c.fp8 and (_sets_fp8_option(c) or c.also in FP8_CHECKS), "this needs a recipe"),
+    (lambda c: c.recipe != "delayed" and (c.history != 3 or c.margin or c.recent), "this needs delayed"),
+    (lambda c: not 1 <= c.history <= 1024 or c.margin > 16, "history is 1 to 1,024, and margin at most 16"),
+    (lambda c: c.other_scales and c.recipe not in ("current", "block"), "this needs current or block"),
+    (lambda c: c.fp8 and not _fp8_sizes_fit(c), "FP8 needs multiples of 16, and mx of 32"),
+    (lambda c: c.fp8 and (c.repeat > 1 or c.schedule == "retain"), "FP8 takes neither repeat nor retain"),
+    (lambda c: c.fp8 and c.also not in ("none", "again", "plain", *FP8_CHECKS), "this check is not for FP8"),
+    (lambda c: c.fp8 and c.data == "tiny", "FP8 has drift-tiny instead"),
+    (lambda c: c.recipe == "delayed" and c.keep_input, "delayed scaling cannot save the original input"),
+    (lambda c: c.drift != "swing" and c.steps < 3, "an extreme step needs one before it and one after"),
+    (
+        lambda c: c.drift in ("tiny", "huge") and (c.dtype == "fp16" or c.other_scales or c.normalization),
+        "tiny and huge need bf16 or fp32, the recipe's own scales and no norm",
+    ),
+    (
+        lambda c: (
+            c.stored != "off"
+            and (
+                (c.pieces, c.made, c.update, c.embedding, c.autocast)
+                != ("one", "direct", "inplace", "off", "off")
+                or c.resume
+                or c.graph == "tied"
+            )
+        ),
+        "stored weights are not split, converted, rebound, tied or resumed",
+    ),
+    (
+        lambda c: c.resume and (c.steps < 2 or c.first == "never" or not _is_one_plain_call(c)),
+        "resume needs two steps of one plain call that does not rely on the cache",
+    ),
+    (
+        lambda c: c.inside and (c.recompute not in ("reentrant", "checkpoint") or c.graph != "single"),
+        "inside needs a checkpoint around a single call",
+    ),
 ]
 
 

@@ -1,19 +1,20 @@
 """Takes one implementation through a case's steps. It plays the training loop, and judges nothing."""
 
+import copy
 import math
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import refimpl
 from conformance.cases.case import Case
 from conformance.cases.parameters import slots
 from conformance.cases.program import Call, Step, module_count
-from conformance.engine import streams
+from conformance.engine import fp8_regions, streams
 from conformance.engine.books import FLAG, Books
 from conformance.engine.calls import Results, invoke
 from conformance.engine.construction import build
@@ -85,10 +86,13 @@ class Actor:
     def _start(self, step: Step) -> None:
         self.results.clear()
         self.watch, self.parameter_watch = Watch(), Watch(limit=None)
+        if step.epoch and self.case.resume:
+            self._resume()
         for number in range(1 if self.case.graph == "tied" else len(self.modules)):
             self._load(number, step.epoch)
         for books in self.all_books:
-            self.parameter_watch.add(books.label, books.parameter)
+            if type(books.parameter) is nn.Parameter:  # and not stored quantized
+                self.parameter_watch.add(books.label, books.parameter)
             values = books.parameter
             if books.has_main_grad:
                 wide = self.case.main == "same" or self.dtype == torch.float64
@@ -97,6 +101,16 @@ class Actor:
             books.open(values)
         if not step.epoch:
             self._dirty_placeholder_cache()
+
+    def _resume(self) -> None:
+        """Moves to a new module. It gets the old one's parameter objects, and all else by the state dict."""
+        module = self.build()
+        for books in self.all_books:
+            setattr(module, books.slot.name, books.parameter)
+        module.load_state_dict(copy.deepcopy(self.modules[0].state_dict()))
+        if self.wgrad_hook_calls is not None:
+            module.register_wgrad_accumulation_and_reduce_hooks(self._on_wgrad)
+        self.modules[0] = module
 
     def _load(self, number: int, epoch: int) -> None:
         wholes = self.data.parameters(number, epoch)
@@ -120,6 +134,7 @@ class Actor:
         if not any(books.gets_placeholder and books.flags == "zero" for books in self.all_books):
             return
         case = replace(self.case, delay="off", recompute="off", made="direct", repeat=1)
+        case = replace(case, recipe="none", stored="off", inside=False)
         module = build(self.namespace, case, self.params_dtype, self.device)
         weights = [module.get_parameter(slot.name) for slot in slots(case) if slot.role == "weight"]
         for weight in weights:
@@ -134,7 +149,8 @@ class Actor:
 
     def _poison(self, placeholders: list[Tensor]) -> None:
         """A placeholder's values are arbitrary, so they may as well be NaN."""
-        owned = [t for books in self.all_books for t in (books.parameter, books.main_grad) if t is not None]
+        tensors = (tensor for books in self.all_books for tensor in (books.parameter, books.main_grad))
+        owned: list[Any] = [tensor for tensor in tensors if type(tensor) in (Tensor, nn.Parameter)]
         for placeholder in placeholders:
             if not any(shares_storage(placeholder, tensor) for tensor in owned):
                 placeholder.data.fill_(math.nan)
@@ -143,15 +159,21 @@ class Actor:
     def _evaluate(self, step: Step) -> None:
         (call,) = step.calls
         x = self.input(call)
-        with torch.no_grad() if self.case.evaluate == "no_grad" else torch.inference_mode():
-            self.results[call.index] = invoke(self.modules[0], self.case, call, x)
+        with torch.no_grad() if self.case.evaluate == "no_grad" else torch.inference_mode(), self._region():
+            self.results[call.index] = self._invoke(call, x)
+
+    def _region(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.case.inside else fp8_regions.region(self.namespace, self.case)
+
+    def _invoke(self, call: Call, x: Tensor) -> Results:
+        return invoke(self.modules[call.module], self.case, call, x, self.namespace)
 
     def _forward(self, step: Step) -> None:
         if self.case.embedding != "off" and self.first_weight.slot.trainable:
             self._embedded[step.microbatch] = self.first_weight.parameter * 1
-        for call in step.calls:
-            results = invoke(self.modules[call.module], self.case, call, self.input(call))
-            self.results[call.index] = results
+        with self._region():
+            self.results |= {call.index: self._invoke(call, self.input(call)) for call in step.calls}
+        for results in (self.results[call.index] for call in step.calls):
             for name, output in results.outputs.items():
                 width = self.case.out_width if name == "output" else self.case.width
                 shape = [*results.input.shape[:-1], width]
@@ -267,9 +289,27 @@ class Reference(Actor):
 
     def __init__(self, data: Data) -> None:
         neutral = Case(data.case.layer)
-        names = ("autocast", "repeat", "dims", "x", "dy", "splits_as", "recompute", "made", "stream")
+        names: tuple[str, ...] = (
+            "autocast",
+            "repeat",
+            "dims",
+            "x",
+            "dy",
+            "splits_as",
+            "recompute",
+            "made",
+            "stream",
+        )
+        names += ("keep_input", "resume", "inside")
+        self.recordings: dict[int, Any] = {}  # by call, under FP8
         case = replace(data.case, **{name: getattr(neutral, name) for name in names})
         super().__init__(refimpl, case, data, data.device, torch.float64)
+
+    def _invoke(self, call: Call, x: Tensor) -> Results:
+        if not self.case.fp8:
+            return super()._invoke(call, x)
+        with refimpl.record() as self.recordings[call.index]:
+            return super()._invoke(call, x)
 
     def _dirty_placeholder_cache(self) -> None:
         """The reference is checked for this when it is the subject."""

@@ -4,6 +4,7 @@ Each `maybe_rounded` here is a rounding that the contract permits. There are no 
 """
 
 from functools import cached_property
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -13,25 +14,34 @@ from conformance.cases.parameters import TUNED_ACTIVATION
 from conformance.cases.program import Call
 from conformance.engine.balls import Ball, Sum
 from conformance.engine.data import Data
+from conformance.engine.fp8_bounds import Operand, Quantization
 from conformance.engine.stages import Activation, Norm
 
 
 class Projection:
     """y = x W^T + b, for each group of rows."""
 
-    def __init__(self, x: Ball, weight: Tensor, splits: tuple[int, ...], tf32: bool) -> None:
-        self.tf32 = tf32
-        self.x, self.weight = self._operand(x), self._operand(Ball.exact(weight))
-        self.splits = splits
-        starts = [sum(splits[:group]) for group in range(len(splits))]
-        self.groups = [slice(start, start + rows) for start, rows in zip(starts, splits, strict=True)]
+    def __init__(self, x: Ball, weight: Tensor, splits: tuple[int, ...], tf32: bool = False) -> None:
+        self.x, self.weight, self.splits, self.tf32 = x, Ball.exact(weight), splits, tf32
+        starts = [0, *accumulate(splits)]
+        self.groups = [slice(start, stop) for start, stop in pairwise(starts)]
 
-    def _operand(self, ball: Ball) -> Ball:
-        return ball.maybe_tf32() if self.tf32 else ball
+    def fprop(self, group: int, x: Ball, weight: Ball) -> Sum:
+        return self._product(x, weight.map(torch.t))
+
+    def dgrad(self, group: int, dy: Ball, weight: Ball) -> Sum:
+        return self._product(dy, weight)
+
+    def wgrad(self, group: int, dy: Ball, x: Ball) -> Sum:
+        return self._product(dy.map(torch.t), x)
+
+    def _product(self, a: Ball, b: Ball) -> Sum:
+        return Sum.product(a.maybe_tf32(), b.maybe_tf32()) if self.tf32 else Sum.product(a, b)
 
     def forward(self, bias: Tensor | None, dtype: torch.dtype) -> Sum:
-        transposed = self.weight.map(lambda tensor: tensor.mT)
-        parts = [Sum.product(self.x[rows], transposed[group]) for group, rows in enumerate(self.groups)]
+        parts = [
+            self.fprop(group, self.x[rows], self.weight[group]) for group, rows in enumerate(self.groups)
+        ]
         product = Sum.join(torch.cat, parts)
         if bias is None:
             return product
@@ -40,20 +50,44 @@ class Projection:
 
     def backward(self, dy: Ball) -> tuple[Sum, Sum, Sum]:
         """The gradients of the input, the weight and the bias."""
-        operand = self._operand(dy)
-        dx = [Sum.product(operand[rows], self.weight[group]) for group, rows in enumerate(self.groups)]
-        dw = [Sum.product(operand[rows].map(torch.t), self.x[rows]) for rows in self.groups]
+        dx = [self.dgrad(group, dy[rows], self.weight[group]) for group, rows in enumerate(self.groups)]
+        dw = [self.wgrad(group, dy[rows], self.x[rows]) for group, rows in enumerate(self.groups)]
         db = [Sum.along(dy[rows], 0) for rows in self.groups]
         return Sum.join(torch.cat, dx), Sum.join(torch.stack, dw), Sum.join(torch.stack, db)
+
+
+class Fp8Projection(Projection):
+    """Blocks run along the summed dimension, so each GEMM has its own pair of forms."""
+
+    def __init__(
+        self, x: Ball, weight: Tensor, splits: tuple[int, ...], fp8: Quantization, gemm: int
+    ) -> None:
+        super().__init__(x, weight, splits)
+        self.fp8, self.gemm = fp8, gemm
+
+    def _form(self, group: int, role: str, ball: Ball, columnwise: bool = False) -> Operand:
+        return self.fp8.operand(self.gemm + group, role, ball, columnwise)
+
+    def fprop(self, group: int, x: Ball, weight: Ball) -> Sum:
+        a, b = self._form(group, "input", x), self._form(group, "weight", weight)
+        return self.fp8.product(a, b.transposed(), is_fprop=True)
+
+    def dgrad(self, group: int, dy: Ball, weight: Ball) -> Sum:
+        a, b = self._form(group, "grad_output", dy), self._form(group, "weight", weight, True)
+        return self.fp8.product(a, b, is_fprop=False)
+
+    def wgrad(self, group: int, dy: Ball, x: Ball) -> Sum:
+        a, b = self._form(group, "grad_output", dy, True), self._form(group, "input", x, True)
+        return self.fp8.product(a.transposed(), b, is_fprop=False)
 
 
 class CallBounds:
     """`outputs` is keyed like a call's results, and `gradients` by "input" and the whole parameters."""
 
-    def __init__(self, data: Data, call: Call, epoch: int, tf32: bool) -> None:
+    def __init__(self, data: Data, call: Call, tf32: bool, fp8: Quantization | None = None) -> None:
         self.data, self.call = data, call
         case, dtype = data.case, data.dtype
-        wholes = data.parameters(call.module, epoch)
+        wholes = data.parameters(call.module, call.epoch)
         self.outputs: dict[str, Sum] = {}
         self.projections: list[Projection] = []
         flowing = Ball.exact(data.input(call))
@@ -70,9 +104,13 @@ class CallBounds:
                 flowing = self.activation.output.maybe_rounded(dtype)
             returned = case.bias == "returned" and gemm == len(case.projections) - 1
             bias = None if returned else wholes.get(f"bias{gemm}")
-            self.projections.append(
-                Projection(flowing, wholes[f"weight{gemm}"], call.splits, tf32 and dtype == torch.float32)
-            )
+            weight = wholes[f"weight{gemm}"]
+            if fp8 is None:
+                self.projections.append(
+                    Projection(flowing, weight, call.splits, tf32 and case.dtype == "fp32")
+                )
+            else:
+                self.projections.append(Fp8Projection(flowing, weight, call.splits, fp8, gemm))
             self.outputs["output"] = self.projections[-1].forward(bias, dtype)
 
     @cached_property

@@ -1,5 +1,6 @@
 """Calls a layer, and sorts what it returns."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from conformance.cases.case import GROUPED, Case
 from conformance.cases.program import Call
+from conformance.engine import fp8_regions
 from conformance.engine.construction import rejected_keyword
 from conformance.engine.signals import Malformed, Unsupported
 
@@ -21,7 +23,8 @@ class Results:
     input_grad: Tensor | None = None
 
 
-def invoke(module: nn.Module, case: Case, call: Call, x: Tensor) -> Results:
+def invoke(module: nn.Module, case: Case, call: Call, x: Tensor, namespace: Any = None) -> Results:
+    """`namespace` is the subject, whose own `checkpoint` and `autocast` an FP8 case needs."""
     arguments: list[Any] = []
     if case.layer in GROUPED:
         splits = [rows * case.repeat for rows in call.splits]
@@ -30,14 +33,19 @@ def invoke(module: nn.Module, case: Case, call: Call, x: Tensor) -> Results:
 
     def flat(inp: Tensor) -> tuple[Tensor, ...]:
         try:
-            return _flatten(module(inp, *arguments, **options), case)
+            with fp8_regions.region(namespace, case) if case.inside else nullcontext():
+                return _flatten(module(inp, *arguments, **options), case)
         except TypeError as error:
             if rejected_keyword(error) in options:
                 raise Unsupported(f"forward rejects an option: {error}") from error
             raise
 
     recompute = case.recompute if torch.is_grad_enabled() else "off"
-    if recompute in ("reentrant", "checkpoint"):
+    if recompute in ("reentrant", "checkpoint") and case.fp8:
+        tensors = fp8_regions.offered(namespace, "checkpoint")(
+            flat, x, use_reentrant=recompute == "reentrant"
+        )
+    elif recompute in ("reentrant", "checkpoint"):
         tensors = checkpoint(flat, x, use_reentrant=recompute == "reentrant", preserve_rng_state=False)
     elif recompute == "copies":
         with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda t: t):

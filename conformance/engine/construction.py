@@ -10,7 +10,10 @@ from torch import nn
 
 from conformance.cases.case import Case
 from conformance.cases.parameters import keywords, sizes, slots, whole_shapes
+from conformance.engine import fp8_regions
 from conformance.engine.signals import Malformed, Unsupported
+
+INIT_METHODS = ("init_method", "output_layer_init_method")
 
 
 def construct(namespace: Any, case: Case, dtype: torch.dtype, device: str, **extra: Any) -> nn.Module:
@@ -44,7 +47,12 @@ def rejected_keyword(error: Exception) -> str | None:
 
 def build(namespace: Any, case: Case, dtype: torch.dtype, device: str) -> nn.Module:
     """The module, arrived at in the way that the case's `made` names."""
-    if case.made == "converted":
+    if case.stored != "off":
+        # Under delayed scaling, a random initialisation would leave its amax in the history.
+        inits = dict.fromkeys(INIT_METHODS[: len(case.projections)], nn.init.ones_)
+        with fp8_regions.weight_storage(namespace, case), torch.set_grad_enabled(case.stored == "on"):
+            module = construct(namespace, case, dtype, device, **inits)
+    elif case.made == "converted":
         other = torch.bfloat16 if dtype == torch.float32 else torch.float32
         module = construct(namespace, case, other, device).to(dtype)
     elif case.made == "meta":

@@ -1,5 +1,6 @@
 """Every value that a case feeds in, as float64 tensors that its dtype can hold exactly."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,18 @@ from conformance.cases.program import Call
 from conformance.engine.bitstream import Shape, Stream
 from conformance.engine.distributions import DISTRIBUTIONS
 from conformance.engine.floats import DTYPES, SMALLEST_NORMAL, rounded, ulp
+
+Draw = Callable[[Stream, Shape], Tensor]
+SWING = (0, -3, 2, -5, 1)  # exponents: a delayed scale is by turns too large and too small
+
+
+def _extreme(values: Tensor, drift: str, is_gradient: bool) -> Tensor:
+    if drift in ("inf", "nan"):
+        values[-1:, -1] = -math.inf if drift == "inf" else math.nan
+        return values
+    if drift == "zero":
+        return values * 0
+    return values if is_gradient else values * (2.0**100 if drift == "huge" else 2.0**-123)
 
 
 class Data:
@@ -33,18 +46,21 @@ class Data:
                 for name, shape in whole_shapes(self.case).items()
             }
             self._source.finish(wholes)
+            if self.case.fp8:
+                self._drift_parameters(wholes, epoch)
             if self.case.zero_centered:
                 wholes["gamma"] -= 1
             self._made[key] = {name: self._representable(values) for name, values in wholes.items()}
         return self._made[key]
 
     def input(self, call: Call) -> Tensor:
-        values = self._draw(f"input/{call.index}", self._source.input, (sum(call.splits), self.case.width))
+        values = self._rows(f"input/{call.index}", self._source.input, call, self.case.width, 0)
         return values[-1:].expand_as(values) if self.case.x == "broadcast" else values
 
     def grad_output(self, call: Call) -> Tensor:
-        shape = (sum(call.splits), self.case.out_width)
-        values = self._draw(f"grad_output/{call.index}", self._source.grad_output, shape)
+        values = self._rows(
+            f"grad_output/{call.index}", self._source.grad_output, call, self.case.out_width, 2
+        )
         return torch.full_like(values, -1.5) if self.case.dy == "broadcast" else values
 
     def grad_ln_out(self, call: Call) -> Tensor:
@@ -70,7 +86,25 @@ class Data:
         nudge = self._stream("autocast").integers(tuple(values.shape), -3, 3).to(values.device) / 16
         return torch.where(values == 0, values, values + nudge * ulp(values.contiguous(), self.dtype))
 
-    def _draw(self, key: str, draw: Callable[[Stream, Shape], Tensor], shape: Shape) -> Tensor:
+    def _rows(self, key: str, draw: Draw, call: Call, width: int, phase: int) -> Tensor:
+        def drifting(stream: Stream, shape: Shape) -> Tensor:
+            values = draw(stream, shape)
+            if not self.case.fp8:
+                return values
+            if self.case.drift != "swing" and call.epoch == 1:
+                return _extreme(values, self.case.drift, is_gradient=bool(phase))
+            return values * 2.0 ** SWING[(call.index + phase) % len(SWING)]
+
+        return self._draw(key, drifting, (sum(call.splits), width))
+
+    def _drift_parameters(self, wholes: dict[str, Tensor], epoch: int) -> None:
+        for name, values in wholes.items():
+            if name.startswith("bias"):  # beside FP8 operands, a bias may be added as bf16
+                wholes[name] = rounded(values, torch.bfloat16)
+            else:
+                values *= 2.0 ** (0, -2, 1)[(epoch + name.startswith("weight")) % 3]
+
+    def _draw(self, key: str, draw: Draw, shape: Shape) -> Tensor:
         if key not in self._made:
             self._made[key] = self._representable(draw(self._stream(key), shape))
         return self._made[key]

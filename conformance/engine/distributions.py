@@ -57,6 +57,8 @@ class Integers(Normal):
     """
 
     def _small(self, s: Stream, shape: Shape) -> Tensor:
+        if self.case.fp8:  # exact even in Hopper's FP8 accumulator
+            return s.integers(shape, -1, 1)
         longest = max(self.case.widest, sum(self.case.m_splits) * self.case.repeat * self.case.micro)
         largest = max(1, min(31, math.isqrt(2**22 // longest)))
         return s.integers(shape, -largest, largest)
@@ -225,7 +227,7 @@ class Select(Normal):
         _, out, width = shape
         picked = s.permutations(1, width)[0][torch.arange(out) % width]
         values = torch.zeros(shape, dtype=torch.float64)
-        values[0, torch.arange(out), picked] = s.signs((out,))
+        values[:, torch.arange(out), picked] = s.signs((out,))
         return values
 
     def finish(self, wholes: dict[str, Tensor]) -> None:

@@ -7,6 +7,7 @@ import torch
 
 from conformance.cases.case import GROUPED
 from conformance.cases.program import Call, Step, program
+from conformance.engine import fp8_state
 from conformance.engine.accounts import Account
 from conformance.engine.actor import Actor, Reference
 from conformance.engine.balls import Ball, Sum
@@ -14,6 +15,7 @@ from conformance.engine.books import Books
 from conformance.engine.bounds import CallBounds
 from conformance.engine.data import Data
 from conformance.engine.floats import same_bits
+from conformance.engine.fp8_bounds import Doubts, Quantization
 from conformance.engine.memory import dirty_allocator, shares_storage
 from conformance.engine.notes import Notes
 from conformance.engine.signals import blame_subject
@@ -32,6 +34,7 @@ class Judge:
         pairs = zip(self.actor.all_books, self.reference.all_books, strict=True)
         self.accounts = {books.label: Account(books, oracle, self.values) for books, oracle in pairs}
         self.bounds: dict[int, CallBounds] = {}
+        self.doubts = [Doubts() for _ in self.actor.modules]
 
     def steps(self) -> Iterator[Step]:
         """Takes and judges one step at a time, and pauses after each, so that a debugger can look."""
@@ -44,6 +47,8 @@ class Judge:
                 getattr(self, f"_after_{step.action}")(step)
                 if step.action != "start":
                     self._settle(step)
+                if self.case.fp8:
+                    self._settle_fp8(step)
                 yield step
         finally:
             self.actor.close()
@@ -56,7 +61,7 @@ class Judge:
 
     def _after_forward(self, step: Step) -> None:
         for call in step.calls:
-            bounds = self.bounds[call.index] = CallBounds(self.data, call, step.epoch, self.subject.tf32)
+            bounds = self.bounds[call.index] = self._bound(call)
             results, oracle = self.actor.results[call.index], self.reference.results[call.index]
             self.notes.mark("API-8")
             for name, output in results.outputs.items():
@@ -72,6 +77,14 @@ class Judge:
                 self.notes.require("API-11", "the returned bias's dtype", self.data.dtype, bias.dtype)
 
     _after_evaluate = _after_forward
+
+    def _bound(self, call: Call) -> CallBounds:
+        if not self.case.fp8:
+            return CallBounds(self.data, call, self.subject.tf32)
+        recording = self.reference.recordings.pop(call.index)
+        return CallBounds(
+            self.data, call, False, Quantization(self.case, recording, self.doubts[call.module])
+        )
 
     def _after_backward(self, step: Step) -> None:
         for call in step.calls:
@@ -151,6 +164,22 @@ class Judge:
                 gc.collect()
             state = "freed" if all(storage.expired() for storage in storages) else "still held"
             self.notes.require("MEM-3", "the parameters' old storage", "freed", state)
+
+    def _settle_fp8(self, step: Step) -> None:
+        if step.action == "start" and not (step.epoch and self.case.resume):
+            return
+        for number, (module, oracle) in enumerate(
+            zip(self.actor.modules, self.reference.modules, strict=True)
+        ):
+            prefix, clause = "second." * number, "API-19" if step.action == "start" else ""
+            fp8_state.judge_scales(self.notes, prefix, module, oracle, self.doubts[number], clause)
+            if step.action == "forward" and "quantizers" in self.subject.claims:
+                fp8_state.judge_weights(self.notes, prefix, self.case, module, oracle)
+        case = self.case
+        if (step.action, case.recipe, case.graph, case.evaluate) == ("forward", "delayed", "single", "off"):
+            ln_out = self.actor.results[step.calls[0].index].outputs.get("ln_out")
+            if ln_out is not None:
+                fp8_state.judge_stored_amax(self.notes, case, module, oracle, ln_out)
 
     def _settle(self, step: Step) -> None:
         grads = [books.parameter.grad for books in self.actor.all_books if books.gets_placeholder]

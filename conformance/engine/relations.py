@@ -56,7 +56,9 @@ def again(judge: Judge) -> None:
 
 
 def plain(judge: Judge) -> None:
-    _compare_runs(judge, "REL-4", replace(judge.case, delay="off", recompute="off", keep_input=False))
+    _compare_runs(
+        judge, "REL-4", replace(judge.case, delay="off", recompute="off", keep_input=False, inside=False)
+    )
 
 
 def _pass(actor: Actor, call: Call, x: Tensor, dy: Tensor) -> dict[str, Tensor]:

@@ -13,9 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from conformance.cases.case import GROUPED
 from conformance.cases.parameters import slots
 from conformance.cases.program import Call
-from conformance.engine import relations
+from conformance.engine import fp8_scenarios, relations
 from conformance.engine.calls import invoke
-from conformance.engine.construction import construct
+from conformance.engine.construction import INIT_METHODS, construct
 from conformance.engine.judge import Judge
 from conformance.engine.memory import Watch, dirty_allocator
 from conformance.engine.signals import blame_subject
@@ -75,7 +75,7 @@ def freed(judge: Judge) -> None:
 
 def init(judge: Judge) -> None:
     case, actor = judge.case, judge.actor
-    methods = ["init_method", "output_layer_init_method"][: len(case.projections)]
+    methods = INIT_METHODS[: len(case.projections)]
     constants = {name: 0.25 * (number + 1) for number, name in enumerate(methods)}
     options = {
         name: lambda t, c=constant: torch.nn.init.constant_(t, c) for name, constant in constants.items()
@@ -150,6 +150,8 @@ SCENARIOS: dict[str, tuple[Callable[[Judge], None], str | None]] = {
     "freed": (freed, None),
     "init": (init, None),
     "misuse": (misuse, None),
+    "quantizer": (fp8_scenarios.quantizer, "quantizers"),
+    "shapes": (fp8_scenarios.shapes, None),
 }
 
 

@@ -57,6 +57,7 @@ class Values:
             case.layer in FUSED_NORM_LAYERS
             and (case.data, case.repeat) == ("normal", 1)
             and case.dtype != "fp32"
+            and not case.fp8
             and "broadcast" not in (case.x, case.dy)
             and min(case.rows, *case.projections[0], *case.projections[-1]) >= FEWEST_LINES
         )
@@ -76,6 +77,8 @@ class Values:
     def judge(self, name: str, observed: Tensor, due: Expectation) -> None:
         notes = self.notes
         notes.absorb(observed)
+        if self.data.case.fp8 and due.clause in ("VAL-1", "VAL-2", "VAL-3") and name != "ln_out":
+            due.clause = "FP-12"
         allowed = Allowed(due.exact, due.total(), due.dtype, self.nan_may_vanish)
         wrong = allowed.wrong(observed)
         ok = not wrong.any()

@@ -17,7 +17,7 @@ BUILT_IN = {
     "torch_nn": "conformance.subjects.torch_nn",
 }
 OURS = ("fastimpl", "refimpl")
-CLAIMS = ("deterministic", "batch_invariant", "shared_placeholder")
+CLAIMS = ("deterministic", "batch_invariant", "shared_placeholder", "quantizers")
 DECLARATIONS: dict[str, type | tuple[type, ...]] = {
     "claims": (list, tuple, set, frozenset),
     "simulated": bool,
