@@ -27,7 +27,10 @@ from fastimpl.recipe import (
 from fastimpl.recompute import checkpoint
 from fastimpl.region import autocast, quantized_model_init
 
-CONFORMANCE = {"claims": ["deterministic", "batch_invariant", "shared_placeholder"], "simulated": True}
+CONFORMANCE = {
+    "claims": ["deterministic", "batch_invariant", "shared_placeholder", "quantizers"],
+    "simulated": True,
+}
 
 __all__ = [
     "DelayedScaling",

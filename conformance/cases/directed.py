@@ -98,9 +98,10 @@ def numerics(layer: str) -> Iterator[Case]:
         grid(dtype="fp16", data=["large", "tiny", "integers"]),
         grid(dtype="fp32", data=["integers", "positive"], rows=131, width=67, out=35),
         grid(data="integers", rows=131, width=67, out=35),
-        grid(data=["integers", "positive"], rows=1100, width=16, out=16),
+        grid(data=["integers", "positive"], rows=2100, width=16, out=16),
         grid(data="integers", rows=8, width=1096, out=16),
         grid(graph="residual", out=64),
+        grid(splits=tuple(expert * 7 % 5 for expert in range(35)), width=8, out=8, splits_as="tensor"),
     )
 
 
@@ -177,6 +178,8 @@ def thorough(layer: str) -> Iterator[Case]:
         grid(rows=5, width=wide, dtype=["bf16", "fp32"], data="outlier"),
         grid(fused=True, micro=200, rows=4, width=16, out=16, data="positive"),
         grid(data="integers", rows=[520, 4200], width=136, out=264, fused=True, first="once"),
+        grid(data="integers", rows=420, width=72, out=472),
+        grid(data="integers", rows=[2047, 2048], width=24, out=24, fused=True, main=["fp32", "same", "odd"]),
         grid(
             splits=tuple(expert * 7 % 5 for expert in range(70)),
             width=16,
