@@ -18,12 +18,6 @@ def _joined_shape(tensors: Sequence[Tensor], dim: int) -> list[int]:
     return shape
 
 
-def common_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
-    """Any two of the kernels' dtypes promote to float32."""
-    dtypes = {tensor.dtype for tensor in tensors}
-    return dtypes.pop() if len(dtypes) == 1 else torch.float32
-
-
 def adjacent_view(tensors: Sequence[Tensor], dim: int) -> Tensor | None:
     """One view of all the tensors, if each continues the one before it along `dim`."""
     first = tensors[0]
@@ -65,7 +59,8 @@ class _NoopCat(torch.autograd.Function):
             return view
         for i, dtype in enumerate(ctx.dtypes):
             kernel_dtype(f"the dtype of tensors[{i}]", dtype)
-        return concatenate(tensors, dim, common_dtype(tensors))
+        # Any two of the kernels' dtypes promote to float32.
+        return concatenate(tensors, dim, ctx.dtypes[0] if len(set(ctx.dtypes)) == 1 else torch.float32)
 
     @staticmethod
     @eager

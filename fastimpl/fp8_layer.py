@@ -60,7 +60,7 @@ class Fp8Layer(Layer):
             parameter.quantize_(values)
         else:
             stacked = declaration.layout is Layout.STACKED
-            gemms = Gemms(site.index + index, declaration.experts if stacked else 1)
+            gemms = Gemms(site.position + index, declaration.experts if stacked else 1)
             quantizer = SlotQuantizer(self._fp8, recipe, "weight", gemms)
             rule = quantizer.rule()._replace(columnwise=torch.is_grad_enabled())  # FP-14
             parameter = torch.nn.Parameter(
@@ -71,7 +71,8 @@ class Fp8Layer(Layer):
             vars(parameter)["init_values"] = values.cpu()
 
     def _stored_parameters(self) -> dict[str, QuantizedTensor]:
-        return {name: p for name, p in self._parameters.items() if isinstance(p, QuantizedTensor)}
+        registered: dict[str, Any] = self._parameters
+        return {name: p for name, p in registered.items() if isinstance(p, QuantizedTensor)}
 
     def _stored_matrices(self) -> Iterator[tuple[str, QuantizedTensor, str, int | None]]:
         """Each GEMM's stored weight: its key, its value, and the parameter and expert that hold it."""
@@ -90,15 +91,16 @@ class Fp8Layer(Layer):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """`to` and its kin. Stored weights keep their bytes, where torch alone would dequantize them."""
         stored = self._stored_parameters()
-        self._parameters.update(dict.fromkeys(stored))
+        registered: dict[str, Any] = self._parameters
+        registered.update(dict.fromkeys(stored))
         try:
             super()._apply(fn, recurse)
         finally:
-            self._parameters.update(stored)
+            registered.update(stored)
         for name, weight in stored.items():
             like = fn(torch.empty(0, dtype=weight.dtype, device=weight.device))
             if (like.dtype, like.device) != (weight.dtype, weight.device):
-                self._parameters[name] = _moved(weight, like, fn)
+                registered[name] = _moved(weight, like, fn)
         device = self._device()
         for scaling in self._fp8.scalings.values():
             scaling.fit(len(scaling.amax_history), device)

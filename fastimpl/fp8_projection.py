@@ -62,7 +62,7 @@ class _WithState(Projection):
         self.fp8 = setting.fp8
         self.site = site
         self.setting = setting
-        self.gemms = Gemms(site.index, 1 if splits is None else splits.count)
+        self.gemms = Gemms(site.position, 1 if splits is None else splits.count)
         self._check(layer)
 
     def _check(self, layer: "GemmLayer") -> None:
@@ -74,8 +74,10 @@ class CalibratingProjection(_WithState):
 
     def _fprop(self, x: Any, local: Any, weight: Any, bias: Any, out: Tensor | None) -> tuple[Tensor, Any]:
         self.fp8.start(self.weights.device)
-        quantize.record_amax(x, self.fp8.rule("input", self.gemms).amax, self.splits)
-        quantize.record_amax(weight, self.fp8.rule("weight", self.gemms).amax)
+        for role, values, splits in (("input", x, self.splits), ("weight", weight, None)):
+            amax = self.fp8.rule(role, self.gemms).amax
+            assert amax is not None
+            quantize.record_amax(values, amax, splits)
         return super()._fprop(x, local, weight, bias, out)
 
 
@@ -97,7 +99,7 @@ class Fp8ForwardProjection(_WithState):
                 )
         else:
             rows, sharding = self.setting.rows, self.sharding
-            if sharding is not None and sharding.sequence and (sharding.column or self.site.index > 0):
+            if sharding is not None and sharding.sequence and (sharding.column or self.site.position > 0):
                 rows *= sharding.size
             if multiple == 16 and not self.needs_dw:
                 multiple = 8  # Only wgrad sums over the rows.
@@ -166,7 +168,7 @@ class Fp8ForwardProjection(_WithState):
         return forms or self._fresh(columnwise)
 
     def _fresh(self, columnwise: bool) -> Forms:
-        quantized = quantize.quantize(self.weights.values(), self._rule("weight", columnwise=columnwise))
+        quantized = quantize.quantize(self.weights.operand(), self._rule("weight", columnwise=columnwise))
         quantizer = SlotQuantizer(self.fp8.state, self.fp8.recipe, "weight", self.gemms)
         return Forms(*quantized, quantizer, stacked=self.splits is not None)
 
@@ -186,7 +188,7 @@ class Fp8ForwardProjection(_WithState):
         # FP-17: beside FP8 operands, an fp32 bias is added as bf16.
         return self.applied and self.applied.operand(torch.bfloat16 if self.dtype is torch.float32 else None)
 
-    def _multiply(self, x: Operand, weight: Any, bias: Any, out: Tensor | None) -> Tensor:
+    def _multiply(self, x: Any, weight: Any, bias: Any, out: Tensor | None) -> Tensor:
         out = self._result(out, len(x.data), self.out_features)
         gemm_fp8.fprop(x, weight[0], bias, self.splits, out=out)
         return out
@@ -208,7 +210,11 @@ class Fp8ForwardProjection(_WithState):
         if not self._dequantizes:
             return x
         # These recipes have no state, so quantizing again gives the bytes that forward multiplied.
-        rowwise = quantize.quantize(x, self._rule("input"), self.splits).rowwise
+        return self._round_trip(x, "input")
+
+    def _round_trip(self, rows: Tensor, role: str) -> Tensor:
+        rowwise = quantize.quantize(rows, self._rule(role), self.splits).rowwise
+        assert rowwise is not None
         return quantize.dequantize(rowwise, self.dtype, self.splits)
 
     def fp8_output(self, out: Tensor) -> Tensor:
@@ -216,8 +222,10 @@ class Fp8ForwardProjection(_WithState):
         return differentiably(out, self._rule("output"), later)
 
 
-def _listed(operands: list[Any]) -> Operand:
-    return Operand([each.data for each in operands], [each.scale_inv for each in operands], operands[0].block)
+def _listed(operands: list[Any]) -> gemm_fp8.Operand:
+    return gemm_fp8.Operand(
+        [each.data for each in operands], [each.scale_inv for each in operands], operands[0].block
+    )
 
 
 class Fp8Projection(Fp8ForwardProjection):
@@ -265,9 +273,7 @@ class Fp8Projection(Fp8ForwardProjection):
     def _dgrad(self, dy: Any, weight: Any, out: Tensor | None) -> Tensor:
         dx = self._result(out, len(dy.data), self.in_features)
         gemm_fp8.dgrad(dy, weight, self.splits, out=dx)
-        if self.setting.fp8_grad:
-            return quantize.dequantize(quantize.quantize(dx, self._rule("grad_input")).rowwise, self.dtype)
-        return dx
+        return self._round_trip(dx, "grad_input") if self.setting.fp8_grad else dx
 
     def _wgrad_operand(self, inp: Any) -> Any:
         if isinstance(inp, Quantized):

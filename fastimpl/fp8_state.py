@@ -21,13 +21,13 @@ class Gemms(NamedTuple):
     """A run of a layer's GEMMs that one launch serves: a dense GEMM, or all the experts."""
 
     first: int
-    count: int = 1
+    size: int = 1
 
 
 def _with_slots(rule: Rule, scaling: Scaling, role: str, gemms: Gemms) -> Rule:
     roles = FORWARD_ROLES if role in FORWARD_ROLES else BACKWARD_ROLES
     step = len(roles)
-    slots = slice(gemms.first * step + roles.index(role), (gemms.first + gemms.count) * step, step)
+    slots = slice(gemms.first * step + roles.index(role), (gemms.first + gemms.size) * step, step)
     return rule._replace(scale=scaling.scale[slots], amax=scaling.amax_history[0, slots])
 
 

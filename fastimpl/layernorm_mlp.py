@@ -29,7 +29,9 @@ class _LayerNormMLPCall(Call):
         self.returns_ln_out = layer.return_layernorm_output
         self.recomputes = layer.checkpoint
 
-    def _up_to_fc2(self, inp: Tensor, norm_operands: Any, fc1_operands: Any) -> tuple[Tensor, Any, Any]:
+    def _up_to_fc2(
+        self, inp: Tensor, norm_operands: tuple[Any, Any], fc1_operands: Any
+    ) -> tuple[Tensor, Any, Any]:
         """Returns the norm's output, fc2's input, and what the three stages' backward needs."""
         fc1 = self.fc1
         ln_out, x, norm_saved = self.norm.forward(inp, *norm_operands, fc1.input_rule(), self.returns_ln_out)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastimpl import arguments
 from fastimpl.arguments import Setting
-from fastimpl.cast import as_rows, shaped
+from fastimpl.cast import as_rows, contiguous, shaped
 from fastimpl.eager import eager
 from fastimpl.function import Call, Grads
 from fastimpl.kernels import norm as kernels
@@ -41,7 +41,7 @@ class Norm:
 
     def __init__(self, layer: Any, site: NormSite, setting: Setting) -> None:
         self.gamma = gamma = Bound(layer, site.gamma, setting)
-        self.beta = beta = site.beta and Bound(layer, site.beta, setting)
+        self.beta = beta = Bound(layer, site.beta, setting) if site.beta else None
         self.parameters = gamma.tensors + beta.tensors if beta else gamma.tensors
         self.needs_dx = setting.needs_dx
         self.needs_dparameters = gamma.trainable[0] or (beta is not None and beta.trainable[0])
@@ -53,13 +53,14 @@ class Norm:
 
     def operands(self) -> tuple[Tensor, Tensor | None]:
         """gamma and beta, ready for `forward`."""
-        return _flat(self.gamma.tensor()), self.beta and _flat(self.beta.tensor())
+        return _flat(self.gamma.tensor()), _flat(self.beta.tensor()) if self.beta else None
 
     def forward(
         self, inp: Tensor, gamma: Tensor, beta: Tensor | None, rule: Rule | None = None, keep: bool = True
     ) -> tuple[Any, Any, Any]:
         """Returns the output's rows (if `keep`), the same quantized by `rule`, and what `backward` needs."""
         x = as_rows(inp, self.width, self.dtype)
+        y: Tensor | None
         onward: Any
         if rule is None:
             y, stats = kernels.forward(x, gamma, beta, self.eps, self.zero_centered)
@@ -76,7 +77,8 @@ class Norm:
         if not (self.needs_dy and dys):
             return None, [None] * len(self.parameters)
         x, gamma, stats = saved
-        x = as_rows(x, self.width, self.dtype)  # A saved-tensor hook may have given it another layout.
+        # A saved-tensor hook may have given them another layout.
+        x, gamma, stats = (contiguous(tensor, tensor.dtype) for tensor in (x, gamma, stats))
         dx, dgamma, dbeta = kernels.backward(
             dys[0],
             x,

@@ -12,7 +12,7 @@ from torch.nn import Parameter
 
 from fastimpl.arguments import Setting, check_has_memory, kernel_dtype
 from fastimpl.cast import contiguous, differentiable_cast
-from fastimpl.cat import adjacent_view, common_dtype, concatenate, noop_cat
+from fastimpl.cat import adjacent_view, concatenate, noop_cat
 from fastimpl.kernels import elementwise
 from fastimpl.quantized_tensor import QuantizedTensor
 
@@ -135,10 +135,6 @@ class Bound:
             return tensors[0] if direct else contiguous(tensors[0], dtype)
         view = adjacent_view(tensors, 0) if direct else None
         return concatenate(tensors, 0, dtype) if view is None else view
-
-    def values(self) -> Tensor | list[Tensor]:
-        """`operand`, not rounded to the call's dtype."""
-        return self.operand(None if self.direct else common_dtype(self.tensors))
 
     def tensor(self) -> Tensor:
         """`operand`, for parameters that are not one for each expert."""

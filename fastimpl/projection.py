@@ -1,5 +1,6 @@
 """The GEMM stage, y = x Wᵀ + b, dense or grouped, with its three gradients. All four GEMM layers use it."""
 
+import operator
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from fastimpl import handoff
 from fastimpl.arguments import Setting
-from fastimpl.cast import as_rows
+from fastimpl.cast import as_rows, contiguous
 from fastimpl.delay import Job
 from fastimpl.function import Grads
 from fastimpl.kernels import bias_grad, elementwise, gemm
@@ -27,7 +28,7 @@ class Site(NamedTuple):
     weight: Declaration
     bias: Declaration | None
     parallel_mode: str | None = None
-    index: int = 0  # Its place among the layer's GEMMs.
+    position: int = 0  # Its place among the layer's GEMMs.
     name: str = "weight"  # Its key in the FP8 weight cache.
 
 
@@ -49,7 +50,7 @@ class Projection:
         splits: Splits | None = None,
     ) -> None:
         self.weights = weights = Bound(layer, site.weight, setting)
-        self.biases = biases = site.bias and Bound(layer, site.bias, setting)
+        self.biases = biases = Bound(layer, site.bias, setting) if site.bias else None
         self.applied = applied = biases if applies_bias else None
         self.parameters = weights.tensors + applied.tensors if applied else weights.tensors
         self.needs_dx = needs_dx
@@ -217,7 +218,7 @@ class Projection:
 
     def _fprop(self, x: Any, local: Any, weight: Any, bias: Any, out: Tensor | None) -> tuple[Tensor, Any]:
         """Returns the product, and the input in the form to keep. `local` is `x` before it was gathered."""
-        return gemm.fprop(x, weight, bias, self.splits, out=out), local
+        return gemm.fprop(x, weight, bias, self.splits, out=out, checked=True), local
 
     def _dgrad_operand(self, weight: Any) -> Any:
         return weight
@@ -227,14 +228,19 @@ class Projection:
         return dy, dy
 
     def _dgrad(self, dy: Any, weight: Any, out: Tensor | None) -> Tensor:
-        return gemm.dgrad(dy, weight, self.splits, out=out)
+        # A saved-tensor hook may have given the weights another layout.
+        if isinstance(weight, Tensor):
+            weight = contiguous(weight, self.dtype)
+        elif not all(map(operator.is_, weight, self.weights.tensors)):
+            weight = [contiguous(each, self.dtype) for each in weight]
+        return gemm.dgrad(dy, weight, self.splits, out=out, checked=True)
 
     def _wgrad_operand(self, inp: Any) -> Any:
         x = as_rows(inp, self.in_features, self.dtype)
         return self.sharding.gather(x) if self.sharding is not None and self.sharding.column else x
 
     def _wgrad(self, dy: Any, x: Any, out: Any, stores: Store | list[Store]) -> None:
-        gemm.wgrad(dy, x, out, stores, self.splits)
+        gemm.wgrad(dy, x, out, stores, self.splits, checked=True)
 
     def _features(self, dy: Any, start: int, count: int) -> Any:
         return dy.narrow(1, start, count)

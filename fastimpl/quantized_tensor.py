@@ -96,7 +96,7 @@ class QuantizedTensor(Tensor):
         tensor.forms = forms
         return tensor
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedTensor({self._fp8_dtype}, {self.detach().dequantize()})"
 
     @eager
@@ -192,23 +192,24 @@ class QuantizedTensor(Tensor):
     @property
     def _rowwise_scale_inv(self) -> Tensor | None:
         form = self.forms.rowwise
-        if form is None:
-            return None
-        return form.scale_inv.mT if form.block == (1, 128) else form.scale_inv
+        return form and self._shown(form, form.block == (1, 128))
 
     @property
     def _columnwise_scale_inv(self) -> Tensor | None:
         form = self.forms.columnwise
-        if form is None:
-            return None
-        return form.scale_inv if form.block in _TRANSPOSABLE else form.scale_inv.mT
+        return form and self._shown(form, form.block not in _TRANSPOSABLE)
+
+    def _shown(self, form: Operand, block_major: bool) -> Tensor:
+        if form.block is None and self.forms.stacked:
+            return form.scale_inv[:, None]
+        return form.scale_inv.mT if block_major else form.scale_inv
 
     _data = _rowwise_data
     _transpose = _columnwise_data
 
     @property
     def _scale_inv(self) -> Tensor:
-        return self.forms.either.scale_inv
+        return self._shown(self.forms.either, False)
 
 
 def _can_quantize_into(target: Tensor, source: Tensor) -> bool:

@@ -38,8 +38,10 @@ class Quantizer:
 
     def set_usage(self, rowwise: bool | None = None, columnwise: bool | None = None) -> None:
         """Chooses the forms that later calls make. Tensors that exist are not changed (FP-13)."""
-        wanted = {"rowwise": rowwise, "columnwise": columnwise}
-        self._rule = self._rule._replace(**{form: on for form, on in wanted.items() if on is not None})
+        if rowwise is not None:
+            self._rule = self._rule._replace(rowwise=rowwise)
+        if columnwise is not None:
+            self._rule = self._rule._replace(columnwise=columnwise)
 
     def __call__(self, tensor: Tensor) -> QuantizedTensor:
         """Gradients pass through unchanged."""

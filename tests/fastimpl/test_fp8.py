@@ -108,11 +108,11 @@ def test_recipe_options(name, options):
     both(scenario)
 
 
-def test_fp32_weights_are_quantized_unrounded_and_the_bias_is_bf16():
+def test_operands_are_rounded_to_the_activation_dtype_and_an_fp32_bias_to_bf16():
     def scenario(te):
         layer = build("Linear", te)
         with torch.no_grad():
-            layer.weight.mul_(1 + 2**-4 + 2**-12)  # Rounding to bf16 first would make a tie.
+            layer.weight.mul_(1 + 2**-4 + 2**-12)  # Rounding to bf16 first makes a tie.
             layer.bias.add_(2**-10)
         forward = under(te, RECIPES["mx"](te))
         with torch.autocast("cpu"):
