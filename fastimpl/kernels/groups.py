@@ -153,8 +153,11 @@ def ordering_stream(device: torch.device) -> int | None:
     """
     if device.type != "cuda":
         return 0
+    stream: int = torch._C._cuda_getCurrentRawStream(device.index)
+    if stream == 0:  # The default stream cannot be captured, and asking takes several microseconds.
+        return stream
     with torch.cuda.device(device):
-        return None if torch.cuda.is_current_stream_capturing() else torch.cuda.current_stream().cuda_stream
+        return None if torch.cuda.is_current_stream_capturing() else stream
 
 
 @functools.lru_cache(maxsize=1024)

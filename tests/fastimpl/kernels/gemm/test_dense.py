@@ -80,6 +80,16 @@ def test_bias_and_old_values_are_added_before_the_one_rounding(device, dtype, ou
     assert_equals(main_grad, old + dy.T @ x)
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_every_way_through_the_epilogue_rounds_alike(device, dtype):
+    x, w = placed(torch.randn(275, 40), dtype, device), placed(torch.randn(248, 40), dtype, device)
+    bias = placed(torch.randn(248), dtype, device)
+    unrounded = gemm.fprop(x, w, bias, out=unwritten((275, 248), FP32, device))
+    for aligned in True, False:
+        y = gemm.fprop(x, w, bias, out=unwritten((275, 248), dtype, device, aligned))
+        assert_equals(y, unrounded.double().cpu())
+
+
 def test_adding_no_rows_keeps_every_bit(device):
     main_grad = torch.tensor([[-0.0, float("nan")]], device=device)
     before = main_grad.view(torch.int32).clone()

@@ -1,3 +1,6 @@
+import contextlib
+import random
+
 import pytest
 import torch
 
@@ -75,6 +78,16 @@ def test_special_splits(device, sizes, form):
 
 def test_experts_with_several_tiles(device):
     check_step([140, 0, 3, 129], "list", False, BF16, device, n=264, k=136)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("seed", range(100))
+def test_random_steps(device, seed):
+    pick = random.Random(seed).choice
+    sizes = [pick([0, 0, 1, 7, 63, 64, 65, 128, 129, 300]) for _ in range(pick([1, 2, 3, 5]))]
+    n, k = (pick([1, 4, 8, 30, 64, 72, 128, 136, 255, 264, 330]) for _ in range(2))
+    form, dtype = pick(["list", torch.int32, torch.int64]), pick([BF16, FP16, FP32])
+    check_step(sizes, form, pick([False, True]), dtype, device, n, k, aligned=pick([True, True, False]))
 
 
 def test_unaligned_experts(device):
@@ -203,6 +216,14 @@ def test_a_table_is_shared_only_within_its_stream(monkeypatch):
     first, again, elsewhere = tables.buffers
     assert first is again
     assert first is not elsewhere
+
+
+@pytest.mark.parametrize(("stream", "capturing", "key"), [(0, False, 0), (7, False, 7), (7, True, None)])
+def test_the_stream_is_that_of_the_tensors_device(monkeypatch, stream, capturing, key):
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", {1: stream}.get, raising=False)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
+    assert groups.ordering_stream(torch.device("cuda", 1)) == key
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
