@@ -1,5 +1,6 @@
 """The description of a TMA tensor map, checked against the limits of `cuTensorMapEncodeTiled`."""
 
+import functools
 import math
 import struct
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ _SWIZZLES = (0, 32, 64, 128)
 _LAYOUT = struct.Struct("<Q4Q5I5I5I5I8x")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class TensorMap:
     """A tiled view of the memory that starts at `tensor.data_ptr()`, with `tensor`'s element type.
 
@@ -40,9 +41,11 @@ class TensorMap:
     swizzle: int = 0
 
     def __post_init__(self) -> None:
-        for name in ("dims", "strides", "box"):
-            object.__setattr__(self, name, tuple(getattr(self, name)))
-        if problem := self._broken_limit():
+        self.dims, self.strides, self.box = tuple(self.dims), tuple(self.strides), tuple(self.box)
+        problem = _broken_limit(self.tensor.dtype, self.dims, self.strides, self.box, self.swizzle)
+        if self.tensor.data_ptr() % 16:
+            problem = "the tensor's address must be a multiple of 16"
+        if problem:
             raise ValueError(
                 f"invalid tensor map (dims {self.dims}, strides {self.strides}, box {self.box}, "
                 f"swizzle {self.swizzle}): {problem}"
@@ -74,26 +77,28 @@ class TensorMap:
             *(len(self.dims) - 1, element, _SWIZZLES.index(self.swizzle), 0, 0),  # no interleave, zero fill
         )
 
-    def _broken_limit(self) -> str | None:
-        rank, size = len(self.dims), self.tensor.element_size()
-        if not 1 <= rank <= 5:
-            return "it must have 1 to 5 dimensions"
-        if len(self.box) != rank or len(self.strides) != rank - 1:
-            return "it needs one box size per dimension, and one stride fewer"
-        if size not in _UNSIGNED_CODES:
-            return f"TMA cannot move {self.tensor.dtype}"
-        if self.tensor.data_ptr() % 16:
-            return "the tensor's address must be a multiple of 16"
-        if not all(1 <= dim <= 2**32 for dim in self.dims):
-            return "each dimension must be 1 to 2^32"
-        if not all(0 <= stride < 2**40 and stride % 16 == 0 for stride in self.strides):
-            return "each stride must be a multiple of 16 bytes, below 2^40"
-        if not all(1 <= side <= 256 for side in self.box):
-            return "each side of the box must be 1 to 256"
-        if self.box[0] * size % 16:
-            return "a row of the box must be a multiple of 16 bytes"
-        if self.swizzle not in _SWIZZLES:
-            return "the swizzle must be 0, 32, 64 or 128"
-        if self.swizzle and self.box[0] * size > self.swizzle:
-            return "a row of the box must not be wider than the swizzle"
-        return None
+
+@functools.lru_cache(maxsize=4096)  # a training step builds the same few maps every time
+def _broken_limit(
+    dtype: torch.dtype, dims: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...], swizzle: int
+) -> str | None:
+    rank, size = len(dims), dtype.itemsize
+    if not 1 <= rank <= 5:
+        return "it must have 1 to 5 dimensions"
+    if len(box) != rank or len(strides) != rank - 1:
+        return "it needs one box size per dimension, and one stride fewer"
+    if size not in _UNSIGNED_CODES:
+        return f"TMA cannot move {dtype}"
+    if not all(1 <= dim <= 2**32 for dim in dims):
+        return "each dimension must be 1 to 2^32"
+    if not all(0 <= stride < 2**40 and stride % 16 == 0 for stride in strides):
+        return "each stride must be a multiple of 16 bytes, below 2^40"
+    if not all(1 <= side <= 256 for side in box):
+        return "each side of the box must be 1 to 256"
+    if box[0] * size % 16:
+        return "a row of the box must be a multiple of 16 bytes"
+    if swizzle not in _SWIZZLES:
+        return "the swizzle must be 0, 32, 64 or 128"
+    if swizzle and box[0] * size > swizzle:
+        return "a row of the box must not be wider than the swizzle"
+    return None

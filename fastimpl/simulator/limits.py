@@ -19,7 +19,8 @@ def registers_per_thread(kernel: Kernel, threads: int, known: int | None) -> int
     """What ptxas reported, or else the most that it could have used."""
     directives = kernel.routine.directives
     bound = math.prod(directives.get("maxntid") or directives.get("reqntid") or (threads,))
-    most = min(_REGISTERS // _whole_warps(max(bound, 1)) // 8 * 8, 256)
+    blocks = math.prod(directives.get("minnctapersm", ()))
+    most = min(_REGISTERS // max(_whole_warps(bound) * blocks, 1) // 8 * 8, 256)
     return -(-(known or min((most, *directives.get("maxnreg", ())))) // 8) * 8
 
 

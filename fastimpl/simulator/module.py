@@ -109,7 +109,7 @@ class Function:
         return self._unit.source_line(statement), statement.opcode
 
     def _fault(self, report: str, tensors: dict[str, torch.Tensor]) -> KernelFault:
-        kind, instruction, block, text = report.split("\t")
+        kind, instruction, block, text, *quoted = report.split("\t", 4)
 
         def spell_out(match: re.Match[str]) -> str:
             if match[1]:
@@ -119,7 +119,7 @@ class Function:
             return f"{name} ({str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}{strides})"
 
         text = re.sub(r"@(\d+)@|#(\d+)#", spell_out, f"@{instruction}@, in block {block}: {text}")
-        return KernelFault(f"{self.name}: {kind} at {text}", kind)
+        return KernelFault(f"{self.name}: {kind} at {text}{excerpt(''.join(quoted), 400)}", kind)
 
 
 def _dim3(sizes: Sequence[int], what: str) -> limits.Dim3:

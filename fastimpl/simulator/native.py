@@ -79,7 +79,7 @@ class Program(_Owned):
         status = library.sim_run(_per_thread.machine.handle, self.handle, ctypes.byref(config))
         while status == b"":  # it comes back now and then, so that Ctrl-C works
             status = library.sim_run(_per_thread.machine.handle, None, None)
-        return status and status.decode()
+        return status and status.decode(errors="replace")
 
 
 _per_thread = threading.local()

@@ -32,6 +32,10 @@ std::string describe(Access access) {
 
 void SharedChecker::report(Access now, Access earlier, u32 address) const {
   Touch touch = earlier.touch();
+  if (touch == kNone)
+    fail("unwritten shared memory", now.pc(),
+         "%s touches byte %u of shared memory, which nothing has written so far", describe(now).c_str(),
+         address - kSharedStart);
   bool in_flight = touch == kCopyInFlight || touch == kBulkWrite || touch == kBulkRead || touch == kWgmmaRead;
   const char* kind = !in_flight             ? "shared-memory race"
                      : now.touch() < kWrite ? "use before wait"
@@ -41,12 +45,14 @@ void SharedChecker::report(Access now, Access earlier, u32 address) const {
        describe(earlier).c_str(), earlier.pc());
 }
 
+void SharedChecker::report_unfenced(Access now, Access write, u32 address) const {
+  fail("missing proxy fence", now.pc(),
+       "%s reads byte %u of shared memory with no fence.proxy.async after %s at @%u@", describe(now).c_str(),
+       address - kSharedStart, describe(write).c_str(), write.pc());
+}
+
 inline void SharedChecker::check_readable(const Viewer& viewer, Access now, Access write, u32 address) const {
-  if (write.touch() == kNone)
-    fail("unwritten shared memory", now.pc(),
-         "%s touches byte %u of shared memory, which nothing has written so far", describe(now).c_str(),
-         address - kSharedStart);
-  if (!viewer.sees(write, now.thread())) report(now, write, address);
+  if (write.touch() == kNone || !viewer.sees(write, now.thread())) report(now, write, address);
 }
 
 void SharedChecker::read(const Viewer& viewer, Access now, u32 address, u32 bytes) {
@@ -56,9 +62,7 @@ void SharedChecker::read(const Viewer& viewer, Access now, u32 address, u32 byte
     check_readable(viewer, now, write, at);
     if (asynchronous && (write.touch() == kWrite || write.touch() == kAtomic) &&
         write.epoch() > viewer.clock->at[kFencedAgents + write.agent()])
-      fail("missing proxy fence", now.pc(),
-           "%s reads byte %u of shared memory with no fence.proxy.async after %s at @%u@",
-           describe(now).c_str(), at - kSharedStart, describe(write).c_str(), write.pc());
+      report_unfenced(now, write, at);
     for (Access& earlier : cell.reads)
       if (earlier.agent() == now.agent() || earlier.touch() == kNone) {
         earlier = asynchronous || viewer.sees(earlier, now.thread()) ? now : now.as(kReadByMany);
@@ -86,7 +90,8 @@ void SharedChecker::write(const Viewer& viewer, Access now, u32 address, u32 byt
   });
 }
 
-void SharedChecker::read(const Warp& warp, const Instr& in, u32 lanes, const u64* address, u32 bytes) {
+SIM_INLINE_ALL void SharedChecker::read(const Warp& warp, const Instr& in, u32 lanes, const u64* address,
+                                        u32 bytes) {
   // Lanes often read the same place. Two of them tell the checker all that the rest would.
   u32 seen[64] = {};
   const Viewer viewer(warp);
@@ -99,8 +104,8 @@ void SharedChecker::read(const Warp& warp, const Instr& in, u32 lanes, const u64
   }
 }
 
-void SharedChecker::write(const Warp& warp, const Instr& in, u32 lanes, const u64* address, u32 bytes,
-                          Touch touch, u32 unchanged) {
+SIM_INLINE_ALL void SharedChecker::write(const Warp& warp, const Instr& in, u32 lanes, const u64* address,
+                                         u32 bytes, Touch touch, u32 unchanged) {
   const Viewer viewer(warp);
   for (int lane : Lanes{lanes})
     write(viewer, {touch, warp.index, warp.thread(lane), in.pc, warp.clock.at[warp.index]}, address[lane],
@@ -128,7 +133,8 @@ void SharedChecker::end_block() const {
   for (size_t i = 0; i < block_.mbarriers.size(); ++i)
     if (block_.mbarriers[i].copy_phase > known.at[kMbarrierAgents + i])
       fail("buffer in flight", block_.mbarriers[i].copy_pc,
-           "the block ends, and no thread has waited for this TMA load");
+           "the block ends, and nothing has waited for this TMA load by thread %u",
+           block_.mbarriers[i].copy_thread);
   for (const Warp& warp : block_.warps)
     if (warp.last_bulk_group > known.at[kBulkAgents + warp.index])
       fail("buffer in flight", warp.last_bulk_pc,
@@ -156,7 +162,7 @@ void GlobalChecker::report(u32 pc, u32 thread, u64 address, bool writes, Cell ea
        u32(other % grid[0]), u32(other / grid[0] % grid[1]), u32(other / grid[0] / grid[1]), earlier.pc);
 }
 
-void GlobalChecker::access(u32 pc, u32 flags, u32 thread, u64 address, u64 bytes, bool reads, bool writes) {
+void GlobalChecker::check(u32 pc, u32 flags, u32 thread, u64 address, u64 bytes, bool reads, bool writes) {
   const bool strong = flags & kStrong;
   const Cell now{u32(blocks_.size()), fences_, pc, thread, strong};
   for_each_piece(address, bytes, [&](u64 at, u32 size) {

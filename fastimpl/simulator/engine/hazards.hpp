@@ -78,7 +78,8 @@ class SharedChecker {
     Access write, reads[kReaders];
   };
   void check_readable(const Viewer&, Access, Access write, u32 address) const;
-  [[noreturn]] void report(Access now, Access earlier, u32 address) const;
+  SIM_FAILS void report(Access now, Access earlier, u32 address) const;
+  SIM_FAILS void report_unfenced(Access now, Access write, u32 address) const;
 
   const Block& block_;
   Shadow<Cell> shadow_;
@@ -92,7 +93,11 @@ class GlobalChecker {
   void start_launch();
   void start_block();
   void fence() { ++fences_; }
-  void access(u32 pc, u32 flags, u32 thread, u64 address, u64 bytes, bool reads, bool writes);
+  void access(u32 pc, u32 flags, u32 thread, u64 address, u64 bytes, bool reads, bool writes) {
+    bool unwritten = last_place_ == kNoPage && address / kPage == last_page_ &&
+                     (address + bytes - 1) / kPage == last_page_;
+    if (writes || (flags & kStrong) || !unwritten) check(pc, flags, thread, address, bytes, reads, writes);
+  }
 
  private:
   static constexpr u64 kPage = 2048, kNoPage = ~0ull;
@@ -104,7 +109,8 @@ class GlobalChecker {
     u64 number;
     u32 published;  // writes that had fewer fences before them have been signalled
   };
-  [[noreturn]] void report(u32 pc, u32 thread, u64 address, bool writes, Cell earlier) const;
+  void check(u32 pc, u32 flags, u32 thread, u64 address, u64 bytes, bool reads, bool writes);
+  SIM_FAILS void report(u32 pc, u32 thread, u64 address, bool writes, Cell earlier) const;
 
   const Block& block_;
   Shadow<Cell> shadow_;

@@ -1,6 +1,6 @@
 // Integer and bit instructions, moves and selects.
 #include <algorithm>
-#include <limits>
+#include <tuple>
 
 #include "table.hpp"
 
@@ -43,6 +43,38 @@ u32 highest_bit(T a) {  // that is not a sign bit; all ones if there is none
   return magnitude ? 63 - __builtin_clzll(magnitude) : ~0u;
 }
 
+enum CarryMode : u32 { kSubtract = 1, kLowProduct = 2, kHighProduct = 4, kCarryIn = 8, kCarryOut = 16 };
+
+template <class T>
+bool add_with_carry(Warp& warp, const Instr& in, u32 lanes) {
+  using U = std::make_unsigned_t<T>;
+  for (int lane : Lanes{lanes}) {
+    U a = warp.reg<U>(in.operand[1])[lane], b = warp.reg<U>(in.operand[2])[lane];
+    if (in.arg & (kLowProduct | kHighProduct)) {
+      a = in.arg & kLowProduct ? a * b : high_half<T>(a, b);
+      b = warp.reg<U>(in.operand[3])[lane];
+    }
+    Twice<U> other = Twice<U>(b) + (in.arg & kCarryIn ? warp.carries >> lane & 1 : 0);
+    Twice<U> total = in.arg & kSubtract ? a - other : a + other;
+    warp.reg<U>(in.operand[0])[lane] = total;
+    if (in.arg & kCarryOut)
+      warp.carries = (warp.carries & ~(1u << lane)) | u32(total >> kBits<U> & 1) << lane;
+  }
+  return true;
+}
+
+template <class T>
+void add_carries(Table& t) {
+  for (auto [name, half, mode] : {std::tuple{"add", "", 0u},
+                                  {"sub", "", kSubtract},
+                                  {"mad", ".lo", kLowProduct},
+                                  {"mad", ".hi", kHighProduct}})
+    for (u32 carry : {u32(kCarryIn), u32(kCarryOut), kCarryIn | kCarryOut})
+      t.add(format("%s%s%s%s.$", name, carry & kCarryIn ? "c" : "", half, carry & kCarryOut ? ".cc" : ""),
+            std::string(sizeof(T) == 8 ? "L l l l" : "R r r r", *half ? 7 : 5), Kind::Effect,
+            add_with_carry<T>, mode | carry);
+}
+
 // The low 16 bits of a result depend only on the low 16 bits of these sources, so 32-bit loops serve both.
 template <class U>
 void add_wrapping(Table& t, const char* numbers, const char* bits) {
@@ -80,6 +112,7 @@ void add_sized(Table& t, const char* type, const char* shifted) {
     t.lanewise("mad.wide.$", [](T a, T b, Twice<T> c) -> Twice<T> { return Twice<T>(a) * b + c; });
   }
   if constexpr (sizeof(T) > 2) {
+    add_carries<T>(t);
     t.lanewise("bfe.$", [](T a, u32 position, u32 length) { return extract_field(a, position, length); });
     t.lanewise("bfind.$", [](T a) { return highest_bit(a); });
     t.lanewise("bfind.shiftamt.$",
@@ -139,6 +172,8 @@ void add_words(Table& t) {
   t.lanewise("shf.r.wrap.b32", [](u32 a, u32 b, u32 n) { return funnel_right(a, b, n & 31); });
   t.lanewise("shf.l.clamp.b32", [](u32 a, u32 b, u32 n) { return funnel_right(a, b, n < 32 ? 32 - n : 0); });
   t.lanewise("shf.r.clamp.b32", [](u32 a, u32 b, u32 n) { return funnel_right(a, b, n < 32 ? n : 32); });
+  t.lanewise("bmsk.clamp.b32",
+             [](u32 position, u32 length) { return position < 32 ? low_bits<u32>(length) << position : 0; });
   t.lanewise("prmt.b32", [](u32 a, u32 b, u32 c) {
     return permute_byte(a, b, c) | permute_byte(a, b, c >> 4) << 8 | permute_byte(a, b, c >> 8) << 16 |
            permute_byte(a, b, c >> 12) << 24;

@@ -99,6 +99,7 @@ void start_warp(Warp& warp) {
   warp.path_count = 1;
   warp.parked = warp.released = false;
   warp.register_budget = block.config.registers;
+  warp.carries = 0;
   warp.clock = {};
   warp.clock.at[warp.index] = 1;
   warp.synced = warp.bulk_groups = warp.last_bulk_group = warp.wgmma_groups = warp.wgmma_fences = 0;

@@ -11,6 +11,10 @@
 #include <string>
 #include <vector>
 
+// For the loops that run once for each lane of an access, and for keeping their reports out of them.
+#define SIM_INLINE_ALL __attribute__((flatten))
+#define SIM_FAILS __attribute__((noreturn, cold, noinline))
+
 namespace sim {
 
 using u8 = uint8_t;
@@ -89,12 +93,13 @@ struct Instr {
 struct Fault {
   const char* kind;
   u32 pc;
-  std::string text;  // `@12@` in it stands for the source line of instruction 12, and `#3#` for region 3
+  // `@12@` stands for the source line of instruction 12, and `#3#` for region 3. After a tab comes the
+  // kernel's own text.
+  std::string text;
 };
 
 std::string format(const char* pattern, ...) __attribute__((format(printf, 1, 2)));
-[[noreturn]] void fail(const char* kind, u32 pc, const char* pattern, ...)
-    __attribute__((format(printf, 3, 4)));
+SIM_FAILS void fail(const char* kind, u32 pc, const char* pattern, ...) __attribute__((format(printf, 3, 4)));
 
 // Whatever can touch shared memory has an entry in each vector clock.
 constexpr int kFencedAgents = 32;     // a warp's writes, as far as a proxy fence has published them
@@ -138,6 +143,7 @@ struct Warp {
   bool parked, released;  // at a barrier or a wgmma; and free to leave it
   u32 parked_pc, barrier_result;
   u32 register_budget;
+  u32 carries;  // of add.cc, a bit for each lane
 
   Clock clock;
   u32 synced;  // the last epoch whose accesses every lane of this warp can see
@@ -174,8 +180,8 @@ struct Barrier {
 struct Mbarrier {
   u32 address, phase;
   s32 expected, pending, bytes;
-  u32 copy_phase, copy_pc;  // of the last copy that was tied to it; the phase counts from 1
-  u32 first_phase;          // `phase` at the last mbarrier.init
+  u32 copy_phase, copy_pc, copy_thread;  // of the last copy that was tied to it; the phase counts from 1
+  u32 first_phase;                       // `phase` at the last mbarrier.init
   Clock open, completed;
 };
 

@@ -24,20 +24,31 @@ bool is_mapped(Block& block, u64 address, u64 bytes) {
   return false;
 }
 
-[[noreturn]] void fail_access(const char* kind, const Warp& warp, const Instr& in, int lane, u64 bytes,
-                              bool writes, const std::string& where, u32 alignment = 0) {
-  fail(kind, in.pc, "thread %u %s %llu bytes at %s%s", warp.thread(lane), writes ? "writes" : "reads",
-       ull(bytes), where.c_str(),
+// With no alignment, the access is out of bounds.
+SIM_FAILS void fail_access(const Warp& warp, const Instr& in, int lane, u64 bytes, bool writes,
+                           const std::string& where, u32 alignment) {
+  fail(alignment ? "misaligned" : "out of bounds", in.pc, "thread %u %s %llu bytes at %s%s",
+       warp.thread(lane), writes ? "writes" : "reads", ull(bytes), where.c_str(),
        alignment ? format(", which is not a multiple of %u", alignment).c_str() : "");
+}
+
+SIM_FAILS void fail_in_window(const Warp& warp, const Instr& in, int lane, const char* space, u64 size,
+                              s64 offset, u64 bytes, u32 missed_alignment, bool writes) {
+  fail_access(warp, in, lane, bytes, writes,
+              format("byte %lld of the %llu of %s memory", (long long)offset, ull(size), space),
+              missed_alignment);
+}
+
+SIM_FAILS void fail_in_global(const Warp& warp, const Instr& in, int lane, u64 address, u64 bytes,
+                              u32 missed_alignment, bool writes) {
+  fail_access(warp, in, lane, bytes, writes, describe_global(*warp.block, address), missed_alignment);
 }
 
 u8* window_bytes(const Warp& warp, const Instr& in, int lane, const char* space, u8* start, u64 size,
                  s64 offset, u64 bytes, u32 alignment, bool writes) {
   bool outside = u64(offset) > size || bytes > size - offset;
-  if (__builtin_expect(outside || (offset & (alignment - 1)), false))
-    fail_access(outside ? "out of bounds" : "misaligned", warp, in, lane, bytes, writes,
-                format("byte %lld of the %llu of %s memory", (long long)offset, ull(size), space),
-                outside ? 0 : alignment);
+  if (outside || (offset & (alignment - 1)))
+    fail_in_window(warp, in, lane, space, size, offset, bytes, outside ? 0 : alignment, writes);
   return start + offset;
 }
 
@@ -79,9 +90,8 @@ std::string describe_global(const Block& block, u64 address) {
 u8* global_bytes(const Warp& warp, const Instr& in, int lane, u64 address, u64 bytes, u32 alignment,
                  bool writes) {
   bool outside = bytes && !is_mapped(*warp.block, address, bytes);
-  if (__builtin_expect(outside || (address & (alignment - 1)), false))
-    fail_access(outside ? "out of bounds" : "misaligned", warp, in, lane, bytes, writes,
-                describe_global(*warp.block, address), outside ? 0 : alignment);
+  if (outside || (address & (alignment - 1)))
+    fail_in_global(warp, in, lane, address, bytes, outside ? 0 : alignment, writes);
   return reinterpret_cast<u8*>(address);
 }
 
@@ -115,7 +125,8 @@ void read_addresses(const Warp& warp, const Instr& in, int nth, int operand, u64
     for (int i = 0; i < kLanes; ++i) address[i] = u32(narrow[i] + offset);
 }
 
-void locate(const Warp& warp, const Instr& in, u32 space, u32 lanes, u32 bytes, bool writes, Places& at) {
+SIM_INLINE_ALL void locate(const Warp& warp, const Instr& in, u32 space, u32 lanes, u32 bytes, bool writes,
+                           Places& at) {
   at.shared = space == kShared ? lanes : 0;
   at.global = space == kGlobal ? lanes : 0;
   if (space == kGlobal) {

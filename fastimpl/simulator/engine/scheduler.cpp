@@ -199,8 +199,7 @@ std::string describe_positions(const Block& block) {
 }
 
 bool trap(Warp& warp, const Instr& in, u32 lanes) {
-  fail("trap", in.pc, "%s %s", describe_threads(warp, lanes).c_str(),
-       in.arg ? "failed an assertion" : "ran a trap instruction");
+  fail("trap", in.pc, "%s ran a trap instruction", describe_threads(warp, lanes).c_str());
 }
 
 bool nothing(Warp&, const Instr&, u32) { return true; }
@@ -241,7 +240,6 @@ void add_control(Table& t) {
   t.add("bra uni", "t", Kind::Branch, nullptr, 0, 2);
   t.add("exit", "", Kind::Exit, nullptr, 0, 1);
   t.add("trap", "", Kind::Effect, trap);
-  t.add("call.__assertfail", "l l l l l", Kind::Effect, trap, 1);
   // These change timing and nothing else. Grids run one at a time, and there are no caches.
   t.add("nanosleep.u32", "r", Kind::Effect, nothing);
   t.add("griddepcontrol.wait|launch_dependents", "", Kind::Effect, nothing);

@@ -94,9 +94,9 @@ Entry& Table::add_loop(Text pattern, const char* letters, Loop loop, u32 arg) {
 const Table& table() {
   static const Table built = [] {
     Table t;
-    for (auto add :
-         {add_control, add_integer, add_floating, add_compare, add_convert, add_half, add_load_store,
-          add_atomic, add_warp, add_barrier, add_async_copy, add_mbarrier, add_tma, add_mma, add_wgmma})
+    for (auto add : {add_control, add_system_calls, add_integer, add_floating, add_compare, add_convert,
+                     add_half, add_load_store, add_atomic, add_warp, add_barrier, add_async_copy,
+                     add_mbarrier, add_tma, add_mma, add_wgmma})
       add(t);
     return t;
   }();

@@ -107,6 +107,7 @@ const Table& table();
 
 // Each file of instructions fills in its part.
 void add_control(Table&);
+void add_system_calls(Table&);
 void add_integer(Table&);
 void add_floating(Table&);
 void add_compare(Table&);

@@ -111,7 +111,8 @@ struct Transfer {
   void finish(u32 bytes) const {
     warp.block->steps += bytes / 16;
     if (barrier) {
-      barrier->copy_phase = barrier->phase + 1, barrier->copy_pc = in.pc;
+      barrier->copy_phase = barrier->phase + 1, barrier->copy_pc = in.pc,
+      barrier->copy_thread = warp.thread(lane);
       complete_bytes(*warp.block, *barrier, bytes);
     } else {
       warp.last_bulk_group = warp.bulk_groups + 1, warp.last_bulk_pc = in.pc;
