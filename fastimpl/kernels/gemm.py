@@ -7,9 +7,6 @@ accumulator with one rounding to the destination's dtype, which may be any of th
 contiguous, and have the right shape and device, and that weights, like biases, have one dtype.
 """
 
-import functools
-from collections.abc import Hashable
-
 import torch
 from torch import Tensor
 
@@ -79,7 +76,8 @@ def wgrad(
     form = None
     if splits is None and isinstance(out, Tensor) and isinstance(mode, Store):
         form = gemm_plan.form(("wgrad", mode), dy, x, out, None)
-        if gemm_plan.repeat(form, dy, x, out, None):
+        if again := gemm_plan.recall(form):
+            again(dy, x, out)
             return
     tables = Tables(dy.device)
     a, b = matrix("dy", dy, tables), matrix("x", x, tables)
@@ -88,7 +86,9 @@ def wgrad(
         raise ValueError(f"dy has {a.rows} rows, but x has {b.rows}")
     count_groups(splits, a.rows, tables.device)
     outer = Outer(a, b, a.cols, b.cols, a.rows)
-    gemm_wgrad.launch(outer, out, mode, splits, tables, functools.partial(_launch, form=form), checked)
+    again = gemm_wgrad.launch(outer, out, mode, splits, tables, _launch, checked)
+    if form and again:
+        gemm_plan.remember(form, again)
 
 
 def variants() -> list[tuple[Kernel, tuple[str, ...]]]:
@@ -114,7 +114,8 @@ def _times_weight(
             out = rows.new_empty((rows.shape[0], weight.shape[0 if layout is Layout.FPROP else 1]))
         if out is not None:
             form = gemm_plan.form(name, rows, weight, out, bias)
-            if gemm_plan.repeat(form, rows, weight, out, bias):
+            if again := gemm_plan.recall(form):
+                again(rows, weight, out, bias)
                 return out
     tables = Tables(rows.device)
     a = matrix(name, rows, tables)
@@ -125,7 +126,9 @@ def _times_weight(
         raise ValueError(f"{name} has {a.cols} columns, but a weight of shape {(b.rows, b.cols)} needs {k}")
     if out is None:
         out = rows.new_empty((a.rows, n))
-    _launch(cut_m(layout, a, b, n, bias, splits, out, tables, checked), form)
+    launched = _launch(cut_m(layout, a, b, n, bias, splits, out, tables, checked))
+    if form:
+        gemm_plan.remember(form, launched.again)
     return out
 
 
@@ -135,13 +138,8 @@ def _check_dtypes(a_name: str, a: Matrices, b_name: str, b: Matrices) -> None:
         raise ValueError(f"{a_name} and {b_name} must be both fp32, bf16 or fp16, not {first} and {second}")
 
 
-def _launch(problem: Problem, form: Hashable) -> None:
+def _launch(problem: Problem) -> gemm_plan.Launched:
     if problem.a.lowest.dtype is torch.float32:
-        plan = gemm_fp32.plan(problem)
-    elif gpu := gemm_pipeline.hopper_for(problem):
-        plan = gemm_wgmma.plan(problem, gpu)
-    else:
-        plan = gemm_mma.plan(problem)
-    plan.launch(problem.packed, problem.a.lowest, problem.b.lowest, problem.buffers)
-    if form is not None and problem.groups == 1:  # The slices of a split K are groups too.
-        gemm_plan.remember(form, plan, problem.packed)
+        return gemm_fp32.plan(problem).launch(problem)
+    gpu = gemm_pipeline.hopper_for(problem)
+    return (gemm_wgmma.plan(problem, gpu) if gpu else gemm_mma.plan(problem)).launch(problem)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fastimpl.kernels import gemm_pipeline, gemm_wgrad
-from fastimpl.kernels.gemm_plan import Plan
+from fastimpl.kernels.gemm_plan import Launched, Plan
 from fastimpl.kernels.gemm_problem import (
     Layout,
     Matrices,
@@ -130,14 +130,14 @@ def _times_weight(
     return out
 
 
-def _launch(problem: Problem, scaling: int, quantization: bytes) -> None:
+def _launch(problem: Problem, scaling: int, quantization: bytes) -> Launched:
     dtype, gpu = problem.a.lowest.dtype, gemm_pipeline.hopper_for(problem)
     if gpu is None or scaling == _MICROSCALING:
         plan = Plan(_WIDEN[dtype], problem.tiles(128), 256, _WIDEN_SHARED_BYTES, more=(quantization,))
     else:
         maps = gemm_pipeline.matrix_map(problem.a), gemm_pipeline.matrix_map(problem.b)
         plan = gemm_pipeline.plan(_WGMMA[dtype], gpu, problem, maps, quantization)
-    plan.launch(problem.packed, problem.a.lowest, problem.b.lowest, problem.buffers)
+    return plan.launch(problem)
 
 
 def _single(name: str, tensors: PerGroup) -> Tensor:

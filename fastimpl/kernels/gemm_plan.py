@@ -6,11 +6,12 @@ depends only on the `form` of its tensors. So a call whose form has been seen ju
 
 import os
 import struct
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from fastimpl.kernels.gemm_problem import Problem
 from fastimpl.runtime import Kernel, target
 from fastimpl.tensor_map import TensorMap
 
@@ -18,8 +19,8 @@ MapShape = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 """The dims, strides and box of a tensor map."""
 
 SWIZZLE = 128
-# The start of a `Problem`: a, b, c and bias, each a `PerGroup` with only a base.
-_ADDRESSES = struct.Struct("8xQ8x" * 4)
+# The start of a `Problem`: the `PerGroup` structs of a, b, c and bias. None has a table; only c has a stride.
+_ADDRESSES = struct.Struct("8xQ8x 8xQ8x 8xQQ 8xQ8x")
 _MOST_REMEMBERED = 4096
 
 
@@ -31,7 +32,11 @@ class Plan(NamedTuple):
     maps: tuple[MapShape, MapShape] | None = None  # Of A and B, for a kernel that takes them.
     more: tuple[Any, ...] = ()  # The arguments after the problem.
 
-    def launch(self, packed: bytes, a: Tensor, b: Tensor, buffers: Sequence[Tensor]) -> None:
+    def launch(self, problem: Problem) -> "Launched":
+        self.call(problem.packed, problem.a.lowest, problem.b.lowest, problem.buffers)
+        return Launched(self, problem.packed[_ADDRESSES.size :])
+
+    def call(self, packed: bytes, a: Tensor, b: Tensor, buffers: Sequence[Tensor]) -> None:
         kernel, blocks, threads, shared_mem, maps, more = self
         if maps is None:
             kernel(blocks, threads, (packed, *more), shared_mem, buffers)
@@ -40,7 +45,23 @@ class Plan(NamedTuple):
             kernel(blocks, threads, args, shared_mem, buffers)
 
 
-_remembered: dict[Hashable, tuple[Plan, bytes]] = {}
+class Launched(NamedTuple):
+    """A launch without its addresses."""
+
+    plan: Plan
+    rest: bytes
+
+    def again(self, a: Tensor, b: Tensor, c: Tensor, bias: Tensor | None = None, c_step: int = 0) -> None:
+        """For a dense problem, on other tensors of the same form. `c_step` bytes lie between slices of K."""
+        bias_address = 0 if bias is None else bias.data_ptr()
+        addresses = _ADDRESSES.pack(a.data_ptr(), b.data_ptr(), c.data_ptr(), c_step, bias_address)
+        self.plan.call(addresses + self.rest, a, b, (a, b, c) if bias is None else (a, b, c, bias))
+
+
+Multiply = Callable[[Problem], Launched]
+Again = Callable[..., None]
+
+_remembered: dict[Hashable, Again] = {}
 
 
 def forced_path() -> str | None:
@@ -59,20 +80,11 @@ def form(operation: Hashable, a: Tensor, b: Tensor, c: Tensor, bias: Tensor | No
     )
 
 
-def remember(key: Hashable, plan: Plan, packed: bytes) -> None:
+def remember(key: Hashable, again: Again) -> None:
     if len(_remembered) >= _MOST_REMEMBERED:
         _remembered.clear()
-    _remembered[key] = plan, packed[_ADDRESSES.size :]
+    _remembered[key] = again
 
 
-def repeat(key: Hashable, a: Tensor, b: Tensor, c: Tensor, bias: Tensor | None) -> bool:
-    """Launches as an earlier call of this form did, if there was one."""
-    known = _remembered.get(key)
-    if known is None:
-        return False
-    plan, rest = known
-    addresses = _ADDRESSES.pack(
-        a.data_ptr(), b.data_ptr(), c.data_ptr(), 0 if bias is None else bias.data_ptr()
-    )
-    plan.launch(addresses + rest, a, b, (a, b, c) if bias is None else (a, b, c, bias))
-    return True
+def recall(key: Hashable) -> Again | None:
+    return _remembered.get(key)

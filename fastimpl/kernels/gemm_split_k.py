@@ -6,13 +6,13 @@ order. The number of slices depends on the shape alone, so every GPU sums in the
 
 import functools
 import threading
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from fastimpl.kernels.gemm_problem import TILE_M, Destination, Outer, Problem, Store, store_word
+from fastimpl.kernels.gemm_plan import Again, Multiply
+from fastimpl.kernels.gemm_problem import TILE_M, TYPES, Destination, Outer, Store, pack_store
 from fastimpl.kernels.groups import Tables, even_splits, ordering_stream, pack_per_group
 from fastimpl.runtime import Kernel
 
@@ -37,23 +37,38 @@ def slice_rows(m: int, n: int, k: int) -> int:
     return -(-k // (slices * 128)) * 128 if slices > 1 else k  # 128 keeps FP8's blocks whole.
 
 
-def launch(
-    outer: Outer, rows: int, out: Tensor, word: int, tables: Tables, multiply: Callable[[Problem], None]
-) -> None:
+def launch(outer: Outer, rows: int, out: Tensor, word: int, tables: Tables, multiply: Multiply) -> Again:
+    """Returns a function that does the same for another dy, x and `out` of the same form."""
     m, n, k = outer.m, outer.n, outer.k
-    count, ld = -(-k // rows), -(-n // 4) * 4
-    stream = ordering_stream(tables.device)
-    # A graph gets memory from its own pool.
-    allocate = _workspace.__wrapped__ if stream is None else _workspace
-    with _workspace_lock:
-        slices = allocate(tables.device, stream).as_strided((count, m, n), (m * ld, ld, 1))
-        stores = pack_per_group(0, store_word(slices, Store.FRESH, (count, m, n), tables.device), 0)
-        multiply(
-            outer.cut_k(even_splits(k, rows), count, Destination(tables.pointers(slices), stores), tables)
-        )
+    count, ld, device = -(-k // rows), -(-n // 4) * 4, tables.device
+    step = m * ld * 4
+
+    def sum_into(out: Tensor, slices: Tensor) -> None:
         SUM_SLICES(-(-m * n // _THREADS), _THREADS, (out, word, slices, count, m, n, ld))
+
+    with _workspace_lock:
+        slices = _workspace(device)
+        tables.buffers.append(slices)
+        store = pack_store(ld, TYPES[torch.float32], Store.FRESH)
+        destination = Destination(pack_per_group(0, slices.data_ptr(), step), pack_per_group(0, store, 0))
+        launched = multiply(outer.cut_k(even_splits(k, rows), count, destination, tables))
+        sum_into(out, slices)
+
+    def again(dy: Tensor, x: Tensor, out: Tensor) -> None:
+        with _workspace_lock:
+            slices = _workspace(device)
+            launched.again(dy, x, slices, None, step)
+            sum_into(out, slices)
+
+    return again
+
+
+def _workspace(device: torch.device) -> Tensor:
+    stream = ordering_stream(device)
+    # A graph gets memory from its own pool.
+    return _allocate.__wrapped__(device, stream) if stream is None else _allocate(device, stream)
 
 
 @functools.lru_cache(maxsize=16)
-def _workspace(device: torch.device, stream: int | None) -> Tensor:
+def _allocate(device: torch.device, stream: int | None) -> Tensor:
     return torch.empty(WORKSPACE_BYTES // 4, dtype=torch.float32, device=device)

@@ -1,16 +1,16 @@
 """Where weight gradients go: the checks and the launches that the 16-bit, fp32 and FP8 kernels share."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from fastimpl.kernels import gemm_split_k
+from fastimpl.kernels.gemm_plan import Again, Multiply
 from fastimpl.kernels.gemm_problem import (
     TYPES,
     Destination,
     Outer,
-    Problem,
     Store,
     check_count,
     pack_store,
@@ -29,9 +29,10 @@ def launch(
     mode: Modes,
     splits: Splits | None,
     tables: Tables,
-    multiply: Callable[[Problem], None],
+    multiply: Multiply,
     checked: bool = False,
-) -> None:
+) -> Again | None:
+    """For a dense call, returns a function that repeats it on another dy, x and `out` of the same form."""
     count = 1 if splits is None else splits.count
     if not isinstance(mode, Store):
         check_count("mode", len(mode), count)
@@ -41,26 +42,25 @@ def launch(
             outer, out, [mode] * count if isinstance(mode, Store) else mode, tables, checked
         )
     elif splits is None:
-        _launch_dense(outer, out, mode if isinstance(mode, Store) else mode[0], tables, multiply)
-        return
+        return _launch_dense(outer, out, mode if isinstance(mode, Store) else mode[0], tables, multiply)
     else:
         destinations = _stacked(outer, out, mode, count, tables)
     for destination in destinations:
         multiply(outer.cut_k(tables.splits(splits, outer.k), count, destination, tables))
+    return None
 
 
-def _launch_dense(
-    outer: Outer, out: Tensor, mode: Store, tables: Tables, multiply: Callable[[Problem], None]
-) -> None:
+def _launch_dense(outer: Outer, out: Tensor, mode: Store, tables: Tables, multiply: Multiply) -> Again | None:
     m, n, k = outer.m, outer.n, outer.k
     word = store_word(out, mode, (1, m, n) if out.dim() == 3 else (m, n), tables.device)
     if mode is Store.SKIP:
-        return
+        return None
     rows = gemm_split_k.slice_rows(m, n, k)
     if rows < k:
-        gemm_split_k.launch(outer, rows, out, word, tables, multiply)
-    else:
-        multiply(outer.cut_k(tables.splits(None, k), 1, shared_destination(out, word, tables), tables))
+        return gemm_split_k.launch(outer, rows, out, word, tables, multiply)
+    return multiply(
+        outer.cut_k(tables.splits(None, k), 1, shared_destination(out, word, tables), tables)
+    ).again
 
 
 def _stacked(outer: Outer, out: Tensor, mode: Modes, count: int, tables: Tables) -> list[Destination]:

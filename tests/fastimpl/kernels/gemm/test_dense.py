@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 
@@ -157,11 +159,20 @@ def test_tall_weight_gradients_split_k(device, rows, dtype, out_dtype, mode, spl
     assert names(launches)[1:] == ["sum_slices"] * split
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_repeated_call_reuses_its_plan_on_new_tensors(device, layout, monkeypatch):
-    check(layout, 20, 24, 16, BF16, device)
+@pytest.mark.parametrize(("layout", "k"), [("fprop", 16), ("dgrad", 16), ("wgrad", 16), ("wgrad", 2048)])
+def test_a_repeated_call_reuses_its_plan_on_new_tensors(device, layout, k, monkeypatch):
+    check(layout, 20, 24, k, BF16, device)
     monkeypatch.delattr(gemm, "_launch")
-    check(layout, 20, 24, 16, BF16, device)
+    check(layout, 20, 24, k, BF16, device)
+
+
+@pytest.mark.parametrize("rows", [8, 2048])
+def test_a_remembered_plan_keeps_no_tensor_alive(device, rows):
+    x, out = torch.ones(rows, 8, dtype=BF16, device=device), torch.empty(8, 8, device=device)
+    gemm.wgrad(x, x, out, Store.FRESH)
+    watched = weakref.ref(x), weakref.ref(out)
+    del x, out
+    assert [tensor() for tensor in watched] == [None, None]
 
 
 def test_a_plan_is_not_reused_for_another_form(device):

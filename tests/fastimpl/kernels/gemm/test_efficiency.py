@@ -8,6 +8,8 @@ import torch
 from fastimpl.kernels import gemm, gemm_fp8, gemm_pipeline
 from fastimpl.kernels.gemm import Store
 from fastimpl.kernels.gemm_fp8 import Operand
+from fastimpl.kernels.gemm_problem import Layout, cut_m, matrix
+from fastimpl.kernels.groups import Tables
 from tests.fastimpl.kernels.gemm.operands import BF16, FP32
 
 VARIANTS = [(kernel, arch) for kernel, archs in gemm.variants() + gemm_fp8.variants() for arch in archs]
@@ -62,8 +64,8 @@ def test_no_bank_conflicts_in_fp8(monkeypatch, launches, arch):
     ("m", "n", "width"),
     [(4096, 4096, 256), (2048, 14336, 256), (2048, 1024, 128), (64, 4096, 128), (4096, 128, 128)],
 )
-def test_tile_width_on_an_h100(monkeypatch, m, n, width):
-    problems = []
-    monkeypatch.setattr(gemm, "_launch", lambda problem, form: problems.append(problem))
-    gemm.fprop(torch.empty(m, 8, dtype=BF16), torch.empty(n, 8, dtype=BF16))
-    assert gemm_pipeline.tile_width(problems[0], sms=132) == width
+def test_tile_width_on_an_h100(m, n, width):
+    tables = Tables(torch.device("cpu"))
+    x, w = (matrix("operand", torch.empty(rows, 8, dtype=BF16), tables) for rows in (m, n))
+    problem = cut_m(Layout.FPROP, x, w, n, None, None, torch.empty(m, n), tables)
+    assert gemm_pipeline.tile_width(problem, sms=132) == width
