@@ -1,1 +1,26 @@
 """Checks an implementation of fused training layers against the contract."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from conformance.anylayer import Verdict, assert_conforms, check
+
+__all__ = ["Verdict", "assert_conforms", "check"]
+
+# Loaded on first use, because they import torch and `conformance --help` must answer at once.
+_MODULES = {
+    "Verdict": "conformance.anylayer",
+    "assert_conforms": "conformance.anylayer",
+    "check": "conformance.anylayer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_MODULES})
