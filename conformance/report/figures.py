@@ -41,7 +41,8 @@ def map_figure(wrong: WrongMap) -> MapFigure | None:
     if len(wrong.shape) == 2 and min(wrong.shape) > 0:
         rows, columns = wrong.shape
     paths: dict[int, str] = defaultdict(str)
-    bad_rows, bad_columns = set(), set()
+    bad_rows: set[int] = set()
+    bad_columns: set[int] = set()
     for y, band in enumerate(cells):
         x = 0
         for digit, run in itertools.groupby(band):
