@@ -13,7 +13,14 @@ def contiguous(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """`tensor` itself if it is contiguous and of `dtype`, else a copy that is. Autograd does not see it."""
     if tensor.dtype is dtype and tensor.is_contiguous():
         return tensor
-    return elementwise.converted(tensor, dtype)
+    # `z.conj().imag` is a strided view whose sign is only a flag.
+    return elementwise.converted(tensor.resolve_neg(), dtype)
+
+
+def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    result = torch.empty(shape, dtype=dtype, device=device)
+    elementwise.fill(result)
+    return result
 
 
 def as_rows(tensor: Tensor, width: int, dtype: torch.dtype) -> Tensor:

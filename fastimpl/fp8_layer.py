@@ -101,16 +101,14 @@ class Fp8Layer(Layer):
             like = fn(torch.empty(0, dtype=weight.dtype, device=weight.device))
             if (like.dtype, like.device) != (weight.dtype, weight.device):
                 registered[name] = _moved(weight, like, fn)
-        device = self._device()
-        for scaling in self._fp8.scalings.values():
-            scaling.fit(len(scaling.amax_history), device)
-        entries = self._fp8.cache.entries
-        if any(forms.either.data.device != device for forms, _ in entries.values()):
-            entries.clear()
+        if self._fp8.kind is not None:
+            self._fp8.move(self._device())
         return self
 
     def _device(self) -> torch.device:
-        return self._sites[0].weight.fetch(self)[0].device
+        """Where the FP8 state belongs. For a layer on the meta device it waits on the CPU."""
+        weight = self._sites[0].weight.fetch(self)[0]
+        return torch.device("cpu") if weight.is_meta else weight.device
 
     def get_extra_state(self) -> Any:
         return extra_state.save(self._fp8, {key: weight for key, weight, _, _ in self._stored_matrices()})
@@ -118,10 +116,7 @@ class Fp8Layer(Layer):
     def set_extra_state(self, state: Any) -> None:
         saved = extra_state.checked(state, self._fp8.gemms)
         if saved:
-            device = self._device()
-            extra_state.load_scales(
-                self._fp8, saved, torch.device("cpu") if device.type == "meta" else device
-            )
+            extra_state.load_scales(self._fp8, saved, self._device())
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -86,6 +86,12 @@ class Fp8State:
                     )
                 self.scalings[key].fit(recipe.amax_history_len, device)
 
+    def move(self, device: torch.device) -> None:
+        for scaling in self.scalings.values():
+            scaling.fit(len(scaling.amax_history), device)
+        if any(forms.either.data.device != device for forms, _ in self.cache.entries.values()):
+            self.cache.clear()
+
     def begin_call(self) -> "Fp8Call | None":
         """None for a call in high precision. Nothing is changed until the call has passed its checks."""
         return recompute.taped(self._decide) if recompute.open_tapes else self._decide()

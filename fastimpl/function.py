@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastimpl.arguments import check_has_memory
-from fastimpl.cast import contiguous, shaped
+from fastimpl.cast import contiguous, shaped, zeros
 from fastimpl.eager import eager
 from fastimpl.quantized_tensor import dequantized
 
@@ -38,6 +38,11 @@ class Call(abc.ABC):
         """
 
 
+def _dense(tensor: Tensor) -> Tensor:
+    """Kernels count on the layout that was saved, and a saved-tensor hook only has to keep the values."""
+    return tensor if tensor.is_contiguous() else contiguous(tensor, tensor.dtype)
+
+
 def _strip(saved: Any, tensors: list[Tensor]) -> Callable[[Iterator[Tensor]], Any]:
     """Moves the tensors of `saved` to `tensors`, and returns the function that puts them back."""
     if isinstance(saved, tuple):
@@ -46,18 +51,23 @@ def _strip(saved: Any, tensors: list[Tensor]) -> Callable[[Iterator[Tensor]], An
         return lambda stream: make([part(stream) for part in parts])
     if isinstance(saved, list):
         tensors += saved
-        count = len(saved)
-        return lambda stream: list(islice(stream, count))
+        count, dense = len(saved), saved[0].is_contiguous()
+        return lambda stream: [_dense(t) if dense else t for t in islice(stream, count)]
     if isinstance(saved, Tensor):
         tensors.append(saved)
-        return next
+        return (lambda stream: _dense(next(stream))) if saved.is_contiguous() else next
     return lambda stream: saved
 
 
-def _readable(grad: Tensor) -> Tensor:
-    grad = dequantized(grad)
-    check_has_memory("the output's gradient", grad)
-    return grad
+def _readable(grad: Tensor | None) -> Tensor | None:
+    """A gradient whose values are in memory."""
+    if grad is None:
+        return None
+    if type(grad) is not Tensor:
+        grad = dequantized(grad)
+        check_has_memory("the output's gradient", grad)
+    # The backward of `sgn`, for one, gives zeros that have no storage.
+    return zeros(grad.shape, grad.dtype, grad.device) if grad._is_zerotensor() else grad
 
 
 class _Function(torch.autograd.Function):
@@ -78,7 +88,5 @@ class _Function(torch.autograd.Function):
         if grads[0] is None and grads[-1] is None:
             return (None,) * len(ctx.needs_input_grad)
         call, restore, shape, dtype = ctx.state
-        if type(grads[0]) is not Tensor or type(grads[-1]) is not Tensor:
-            grads = tuple(grad if grad is None else _readable(grad) for grad in grads)
-        dx, parameter_grads = call.backward(restore(iter(ctx.saved_tensors)), *grads)
+        dx, parameter_grads = call.backward(restore(iter(ctx.saved_tensors)), *map(_readable, grads))
         return None, None if dx is None else shaped(contiguous(dx, dtype), shape), *parameter_grads

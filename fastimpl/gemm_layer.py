@@ -133,7 +133,7 @@ class GemmLayer(Fp8Layer):
         dtype = vars(self)["activation_dtype"] = autocast_dtype or inp.dtype  # Module.__setattr__ is slow.
         needs_dx = inp.requires_grad and torch.is_grad_enabled()
         fp8 = self._fp8.begin_call()
-        if self._storage is not None and not (fp8 and fp8.enabled):
+        if self._storage is not None and not (fp8 and fp8.enabled) and self._stored_parameters():
             warnings.warn(
                 "weights stored in FP8 are used outside autocast, so they are dequantized", stacklevel=2
             )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastimpl.arguments import DTYPES
-from fastimpl.cast import contiguous
+from fastimpl.cast import contiguous, zeros
 from fastimpl.kernels import elementwise
 from fastimpl.kernels.gemm import Store
 from fastimpl.parameters import Bound
@@ -23,17 +23,11 @@ def clear_placeholders() -> None:
     _placeholders.clear()
 
 
-def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    zeros = torch.empty(shape, dtype=dtype, device=device)
-    elementwise.fill(zeros)
-    return zeros
-
-
 def _placeholder(device: torch.device, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     buffer = _placeholders.get((device, shape, dtype))
     if buffer is None:
         # Nobody may rely on the values, but a stray NaN would trip anomaly detection.
-        buffer = _placeholders[device, shape, dtype] = _zeros(shape, dtype, device)
+        buffer = _placeholders[device, shape, dtype] = zeros(shape, dtype, device)
     # Autograd adopts a gradient that nothing else refers to, and would copy the cached tensor itself.
     return buffer.detach()
 
@@ -108,7 +102,7 @@ def acknowledge(weights: Bound) -> list[Tensor | None]:
     """Sets the flags of fused weights, and returns what autograd gets in place of their gradients (MG-2)."""
     grads: list[Tensor | None] = []
     device = weights.device
-    zeros: dict[torch.dtype, Tensor] = {}
+    elements: dict[torch.dtype, Tensor] = {}
     weight: Any
     for weight, trainable, shape in zip(
         weights.tensors, weights.trainable, weights.declaration.shapes, strict=True
@@ -123,9 +117,9 @@ def acknowledge(weights: Bound) -> list[Tensor | None]:
         # These zeros get added to a real gradient, so they cannot be the shared buffer. Autograd neither
         # adopts nor adds into a broadcast element: the parameter ends up with storage of its own. A weight of
         # one element is the exception, so each weight has its own zero.
-        if weight.dtype not in zeros:
-            zeros[weight.dtype] = _zeros((len(weights.tensors),), weight.dtype, device)
-        grads.append(zeros[weight.dtype][len(grads)].expand(shape))
+        if weight.dtype not in elements:
+            elements[weight.dtype] = zeros((len(weights.tensors),), weight.dtype, device)
+        grads.append(elements[weight.dtype][len(grads)].expand(shape))
     return grads
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastimpl import arguments, parallel
-from fastimpl.cast import contiguous, shaped
+from fastimpl.cast import shaped
 from fastimpl.delay import Job
 from fastimpl.eager import eager
 from fastimpl.function import Call, Grads
@@ -46,7 +46,6 @@ class _LayerNormMLPCall(Call):
     def _activation_backward(self, grad: Tensor, hidden: Tensor) -> tuple[Any, Tensor | None]:
         """Returns the gradients of fc1's output and of its bias."""
         fc1 = self.fc1
-        hidden = contiguous(hidden, fc1.dtype)  # A saved-tensor hook may have given it another layout.
         bias_dtype = fc1.dtype if fc1.needs_db else None
         if (rule := fc1.grad_rule()) is None:
             return kernels.backward(grad, hidden, self.activation, bias_dtype)

@@ -35,6 +35,7 @@ class LinearCall(Call):
 
     def forward(self, inp: Tensor) -> tuple[Tensor, Any]:
         projection = self.projection
+        self.inp_shape = inp.shape
         shape = projection.output_shape(inp.shape[:-1])
         out, self.out = _borrow(self.out), None
         y, saved = projection.forward(inp, *projection.operands(), out)
@@ -45,9 +46,12 @@ class LinearCall(Call):
         jobs: list[Job] = []
         main_grads = projection.find_main_grads()
         out = _borrow(self.dgrad_out) if projection.needs_dx else None
-        result = projection.backward(saved, grads[0], main_grads, jobs, out=out)
+        dx, parameter_grads = projection.backward(saved, grads[0], main_grads, jobs, out=out)
         self.queue.push(jobs)
-        return result
+        if out is not None:
+            # While it is held here, autograd copies it into a leaf's `.grad` and does not adopt the buffer.
+            dx = self.lent_dx = shaped(out, self.inp_shape)
+        return dx, parameter_grads
 
 
 def _borrow(buffer: Tensor | None) -> Tensor | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastimpl import arguments
 from fastimpl.arguments import Setting
-from fastimpl.cast import as_rows, contiguous, shaped
+from fastimpl.cast import as_rows, shaped
 from fastimpl.eager import eager
 from fastimpl.function import Call, Grads
 from fastimpl.kernels import norm as kernels
@@ -77,8 +77,6 @@ class Norm:
         if not (self.needs_dy and dys):
             return None, [None] * len(self.parameters)
         x, gamma, stats = saved
-        # A saved-tensor hook may have given them another layout.
-        x, gamma, stats = (contiguous(tensor, tensor.dtype) for tensor in (x, gamma, stats))
         dx, dgamma, dbeta = kernels.backward(
             dys[0],
             x,

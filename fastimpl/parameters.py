@@ -93,6 +93,8 @@ class Bound:
             self.trainable = [False] * len(tensors)
 
     def _check(self, name: str, tensor: Tensor, shape: tuple[int, ...], may_cast: bool) -> None:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
         if not isinstance(tensor, QuantizedTensor):
             check_has_memory(name, tensor)
         if tensor.is_meta:

@@ -1,6 +1,5 @@
 """The GEMM stage, y = x Wᵀ + b, dense or grouped, with its three gradients. All four GEMM layers use it."""
 
-import operator
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from fastimpl import handoff
 from fastimpl.arguments import Setting
-from fastimpl.cast import as_rows, contiguous
+from fastimpl.cast import as_rows
 from fastimpl.delay import Job
 from fastimpl.function import Grads
 from fastimpl.kernels import bias_grad, elementwise, gemm
@@ -228,11 +227,6 @@ class Projection:
         return dy, dy
 
     def _dgrad(self, dy: Any, weight: Any, out: Tensor | None) -> Tensor:
-        # A saved-tensor hook may have given the weights another layout.
-        if isinstance(weight, Tensor):
-            weight = contiguous(weight, self.dtype)
-        elif not all(map(operator.is_, weight, self.weights.tensors)):
-            weight = [contiguous(each, self.dtype) for each in weight]
         return gemm.dgrad(dy, weight, self.splits, out=out, checked=True)
 
     def _wgrad_operand(self, inp: Any) -> Any:

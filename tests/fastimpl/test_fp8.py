@@ -136,6 +136,35 @@ def test_a_quantized_output_feeds_the_next_layer(recipe):
     both(scenario)
 
 
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_quantizing_inside_the_norm_and_the_activation_changes_no_bit(recipe):
+    mlp = build("LayerNormMLP", activation="relu", bias=False)
+    norm, fc1, fc2 = (
+        build("LayerNorm"),
+        build("Linear", bias=False),
+        build("Linear", sizes=(OUT, WIDTH), bias=False),
+    )
+    fc1.load_state_dict({"weight": mlp.fc1_weight}, strict=False)
+    fc2.load_state_dict({"weight": mlp.fc2_weight}, strict=False)
+    chain = torch.nn.Sequential(norm, fc1, torch.nn.ReLU(), fc2)
+    forward = under(fastimpl, RECIPES[recipe](fastimpl))
+    for seed in range(2):
+        assert_same(step(mlp, seed, forward=forward), step(chain, seed, forward=forward))
+    assert_same(gradients(mlp), gradients(chain))
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_training_can_follow_inference_mode(recipe):
+    def scenario(te):
+        layer = build("Linear", te)
+        forward = under(te, RECIPES[recipe](te))
+        with torch.inference_mode():
+            forward(layer, integers(ROWS, WIDTH), is_first_microbatch=True)
+        return train(layer, forward, firsts=[False, True])
+
+    both(scenario)
+
+
 def test_calibration_records_amax_in_high_precision():
     both(
         lambda te: train(

@@ -131,6 +131,25 @@ def test_a_norm_over_several_dimensions():
     assert_same((y, dx, [grad.flatten() for grad in gradients(layer)]), (*step(flat), gradients(flat)))
 
 
+@pytest.mark.parametrize(
+    ("name", "options"), [*((name, {}) for name in LAYERS), ("LayerNormMLP", {"checkpoint": True})]
+)
+def test_saved_tensors_may_come_back_in_any_layout(name, options):
+    layer, plain = build(name, **options), build(name)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: torch.stack([t, -t], -1), lambda t: t[..., 0]):
+        result = step(layer)
+    assert_same((result, gradients(layer)), (step(plain), gradients(plain)))
+
+
+def test_tensors_whose_values_are_not_what_memory_holds():
+    layer = build("Linear")
+    x = integers(ROWS, WIDTH)
+    y = layer(torch.complex(x, x).conj().imag)
+    assert_same(y, layer(-x))
+    y.sgn().sum().backward()
+    assert_same(layer.weight.grad, torch.zeros(OUT, WIDTH))
+
+
 def test_a_second_derivative_is_refused():
     x = integers(ROWS, WIDTH).requires_grad_()
     with pytest.raises(RuntimeError, match="create_graph"):
@@ -140,10 +159,11 @@ def test_a_second_derivative_is_refused():
 def test_result_buffers_are_filled_and_not_adopted():
     layer = build("GroupedLinear")
     out, dgrad_out = torch.empty(ROWS, OUT), torch.empty(ROWS, WIDTH)
-    y, _ = step(layer, out=out, dgrad_out=dgrad_out)
+    y, dx = step(layer, out=out, dgrad_out=dgrad_out)
     assert_same((out, dgrad_out), step(layer))
     assert y.data_ptr() == out.data_ptr()
     assert not out.requires_grad
+    assert dx.data_ptr() != dgrad_out.data_ptr()
 
 
 def test_reusing_a_result_buffer_too_early_is_noticed():
