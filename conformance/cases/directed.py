@@ -34,8 +34,20 @@ def valid(layer: str, *groups: Iterator[Options]) -> Iterator[Case]:
 
 def one_at_a_time(layer: str) -> Iterator[Case]:
     """Each value alone, so that one missing feature or one known fault hides nothing else."""
-    names = [name for name in NUMERICS + BOOKS if name not in ("flags", "first", "embedding")]
-    return valid(layer, *(grid(**{name: choices}) for name, choices in axes(layer, names).items()))
+    together = [["rows", "splits", "width", "out", "ffn"], ["x", "dy", "dims"]]  # no subject lacks these
+    left_out = ["flags", "first", "embedding", *chain(*together)]
+    alone = axes(layer, [name for name in NUMERICS + BOOKS if name not in left_out])
+    groups = [grid(**{name: choices}) for name, choices in alone.items()]
+    return valid(layer, *groups, *(_in_turn(axes(layer, names)) for names in together))
+
+
+def _in_turn(options: dict[str, list[Any]]) -> Iterator[Options]:
+    """Every value at least once, in as few cases as can hold them."""
+    for turn in range(max(map(len, options.values()))):
+        yield {
+            name: choices[(turn + 2 * shift) % len(choices)]
+            for shift, (name, choices) in enumerate(options.items())
+        }
 
 
 def hand_off(layer: str) -> Iterator[Case]:

@@ -10,6 +10,7 @@ from conformance.cases.axes import companions
 from conformance.cases.case import Case
 from conformance.cases.rules import objection
 
+MOST_WORK = 20  # a small call counts about 2
 Pair = tuple[tuple[str, Any], tuple[str, Any]]
 
 
@@ -59,7 +60,7 @@ def cover(base: Case, axes: dict[str, list[Any]], cases: Iterable[Case], most: i
         for name in sorted(axes.keys() - chosen.keys(), key=lambda name: _shuffled((start, name))):
             gains = [(gain(name, value, chosen), value) for value in axes[name]]
             for count, value in sorted(gains, key=lambda item: -item[0]):
-                if count and len(chosen) < most and with_options(base, chosen | {name: value}):
+                if count and len(chosen) < most and _affordable(with_options(base, chosen | {name: value})):
                     chosen[name] = value
                     break
         case = with_options(base, chosen)
@@ -67,6 +68,15 @@ def cover(base: Case, axes: dict[str, list[Any]], cases: Iterable[Case], most: i
         for pair in _pairs_of(case, axes):
             missing.pop(pair, None)
         yield case
+
+
+def _affordable(case: Case | None) -> bool:
+    """Large sizes meet many calls in some case, but not all of them in the same one."""
+    if case is None:
+        return False
+    calls = case.micro * case.steps * (1 + (case.graph not in ("single", "residual")))
+    per_call = 1 + len(case.m_splits) / 2 + sum(case.m_splits) * case.widest / 2**13
+    return calls * per_call <= MOST_WORK * (1 + case.fp8)
 
 
 def _shuffled(item: object) -> bytes:

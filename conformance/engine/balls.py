@@ -7,7 +7,8 @@ is NaN or infinite means that nothing is known.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -34,7 +35,7 @@ class _Tensors:
         return cls(*(function(list(c)) if isinstance(c[0], Tensor) else min(c) for c in columns))
 
     def _values(self: Any) -> list[Any]:
-        return [getattr(self, spec.name) for spec in fields(self)]
+        return [getattr(self, name) for name in self.__dataclass_fields__]
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,11 @@ class Ball(_Tensors):
         zeros = torch.zeros_like(values)
         return Ball(values, zeros, zeros)
 
-    @property
+    @cached_property
     def is_exact(self) -> bool:
         return not self.rad.any()
 
-    @property
+    @cached_property
     def reach(self) -> Tensor:
         """The largest magnitude that a computed value can have."""
         return self.mid.abs() + self.rad
@@ -152,7 +153,7 @@ class Sum(_Tensors):
         """Every term, `times` over."""
         return self if times == 1 else self.map(lambda tensor: tensor * times)
 
-    @property
+    @cached_property
     def error(self) -> Tensor:
         """The bound on the accumulator's error. It is 0 where fp32 holds every partial sum exactly."""
         slip = self.steps * (STEP * self.magnitude + SMALLEST_NORMAL)

@@ -10,6 +10,7 @@ U32 = 2.0**-24  # fp32's unit roundoff
 SMALLEST_NORMAL = 2.0**-126  # of fp32 and bf16; kernels may flush what lies below
 
 _EXPONENT_BITS = 0x7FF << 52
+_LEADING_ONE = 1 << 52
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -32,13 +33,12 @@ def rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 def grid(values: Tensor) -> float:
     """The largest power of two that divides every finite value."""
-    values = values[values.isfinite() & (values != 0)]
     if not values.numel():
         return math.inf
-    mantissa, exponent = torch.frexp(values)
-    digits = (mantissa * 2.0**53).long()
-    lowest = torch.frexp((digits & -digits).double())[1]
-    return math.ldexp(1, int((exponent + lowest).min()) - 54)
+    pattern = values.view(torch.int64)
+    digits = pattern | _LEADING_ONE
+    lowest = (digits & -digits) * (pattern & _EXPONENT_BITS).view(torch.float64)
+    return float(lowest.masked_fill_(values == 0, math.inf).min()) / _LEADING_ONE
 
 
 def bits(tensor: Tensor) -> Tensor:

@@ -27,10 +27,11 @@ class Allowed:
         self.exact, self.total, self.dtype = exact, total, dtype
         self.error = total.error
         low, high = exact - self.error - total.below, exact + self.error + total.above
-        self.bounded = low.isfinite() & high.isfinite()
+        self.bounded = high - low < math.inf
         self.low = torch.minimum(low, rounded(low, dtype))
         self.high = torch.maximum(high, rounded(high, dtype))
-        self.nonfinite = ~exact.isfinite() & (not nan_may_vanish)
+        self.everywhere = bool(self.bounded.all())
+        self.nonfinite = ~self.bounded if self.everywhere else ~exact.isfinite() & (not nan_may_vanish)
 
     @property
     def kind(self) -> Kind:
@@ -39,6 +40,8 @@ class Allowed:
     def wrong(self, observed: Tensor) -> Tensor:
         """Which elements break the bound. NaN is inside no interval."""
         inside = (observed >= self.low) & (observed <= self.high)
+        if self.everywhere:
+            return ~inside
         return (self.bounded & ~inside) | (self.nonfinite & observed.isfinite())
 
     def informative(self, previous: Tensor | None) -> bool:
@@ -58,14 +61,12 @@ class Allowed:
 
     def used(self, observed: Tensor) -> float | None:
         """The largest share of the bound that is needed beside the permitted roundings."""
-        measurable = self.bounded & (self.error > 0) & observed.isfinite()
-        if not measurable.any():
+        if not self.error.any():
             return None
         offset = observed - self.exact
-        roundings = ulp(observed, self.dtype) / 2 + torch.where(
-            offset > 0, self.total.above, self.total.below
-        )
-        return max(0.0, float(((offset.abs() - roundings) / self.error)[measurable].max()))
+        partial = torch.where(offset > 0, self.total.above, self.total.below)
+        beyond = offset.abs_().sub_(partial).sub_(ulp(observed, self.dtype), alpha=0.5)
+        return max(0.0, float((beyond / self.error).nan_to_num_(0, 0, 0).max()))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,64 @@
+import hashlib
+from importlib import resources
+
+import pytest
+
+from conformance.cases import LAYERS, LEVELS, Case, plan
+from conformance.cases.axes import BOOKS, NUMERICS, axes
+from conformance.cases.extend import additions
+from conformance.cases.pairwise import missing_pairs
+from conformance.cases.program import program
+
+# For each level: how many ids its file had when this was last brought up to date, and their hash.
+PINNED = {
+    "quick": (1198, "054d9103a8126020"),
+    "standard": (1837, "0b075de292bf4f53"),
+    "full": (66, "145f8d0d0b8313bf"),
+}
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_a_level_only_gains_cases(level):
+    count, digest = PINNED[level]
+    ids = (resources.files("conformance.cases") / "levels" / f"{level}.txt").read_text().split()
+    assert hashlib.sha256(" ".join(ids[:count]).encode()).hexdigest()[:16] == digest
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_the_files_hold_all_that_the_code_asks_for(level):
+    assert not additions(level), "run python -m conformance.cases.extend"
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_standard_covers_every_pair_of_values(layer):
+    every = axes(layer, NUMERICS + BOOKS)
+    assert missing_pairs(Case(layer), every, [Case(layer)])
+    assert not missing_pairs(Case(layer), every, plan("standard"))
+
+
+def test_quick_has_300_linear_cases_for_the_tensor_cores_and_needs_only_one_cpu():
+    quick = plan("quick")
+    assert sum(case.layer == "Linear" and case.dtype != "fp32" and not case.fp8 for case in quick) >= 300
+    assert not any(case.ranks or case.stream != "default" or case.repeat > 1 for case in quick)
+
+
+def test_full_goes_beyond_16_bit_grids_and_32_bit_offsets():
+    for layer in LAYERS:
+        rows = [(sum(c.m_splits) * c.repeat, c.widest) for c in plan("full") if c.layer == layer]
+        assert any(count > 65_535 and count * width > 2**31 for count, width in rows)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"micro": 2}, "F1 B1 F2 B2"),
+        ({"micro": 2, "schedule": "fifo"}, "F1 F2 B1 B2"),
+        ({"micro": 2, "schedule": "lifo", "delay": "each"}, "F1 F2 B2 W2 B1 W1"),
+        ({"micro": 2, "delay": "end"}, "F1 B1 F2 B2 W1 W2 W1"),
+        ({"schedule": "retain"}, "F1 B1 B1"),
+    ],
+)
+def test_schedules(options, expected):
+    letters = {"forward": "F", "backward": "B", "backward_dw": "W"}
+    steps = program(Case("Linear", **options))[1:]
+    assert " ".join(f"{letters[step.action]}{step.microbatch + 1}" for step in steps) == expected

@@ -1,0 +1,156 @@
+"""How a case ends. That faults are caught, and variants are not, is tested with the fault catalogue."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import refimpl
+from conformance.cases import parse, plan
+from conformance.devices import Device, default_devices, parse_device, require_match
+from conformance.engine import capacity, run_case
+from conformance.errors import UsageError
+from conformance.subjects import Subject, from_module, load
+
+CPU = Device("cpu")
+
+
+def run(case_id, linear=refimpl.Linear, name="theirs", **declared):
+    return run_case(parse(case_id), Subject(name, SimpleNamespace(Linear=linear), **declared), CPU)
+
+
+def with_forward(forward):
+    return type(
+        "Linear",
+        (refimpl.Linear,),
+        {"forward": lambda self, x: forward(self, x, super(type(self), self).forward)},
+    )
+
+
+def test_the_reference_conforms():
+    subject = load("refimpl")
+    records = [run_case(case, subject, CPU) for case in plan("quick")[::3]]
+    assert [(r.case, r.findings, r.message) for r in records if r.outcome != "pass"] == []
+
+
+def test_a_record_says_what_was_checked_and_how_much_of_each_bound_was_used():
+    record = run("Linear:dtype-fp32")
+    assert 0 < record.checked["VAL-1"] < 1
+    assert record.checked["MEM-1"] is None
+    assert "MG-6" not in record.checked
+    assert run("Linear:data-integers").checked["VAL-1"] is None
+
+
+def test_the_digest_follows_the_bits():
+    assert run("Linear").digest == run("Linear").digest != run("Linear:seed-1").digest
+
+
+class Minimal(torch.nn.Linear):
+    def __init__(self, in_features, out_features):
+        super().__init__(in_features, out_features)
+
+
+@pytest.mark.parametrize(
+    ("case_id", "outcome", "reason"),
+    [
+        ("Linear:dtype-fp32", "pass", ""),
+        ("Linear", "unsupported", "params_dtype"),
+        ("Linear:dtype-fp32:first-once", "unsupported", "is_first_microbatch"),
+        ("Linear:dtype-fp32:recipe-mx", "unsupported", "no autocast"),
+        ("RMSNorm", "unsupported", "no RMSNorm"),
+        ("Linear:dtype-fp32:stream-side", "skipped", "needs a GPU"),
+    ],
+)
+def test_only_the_options_that_a_case_needs_are_passed(case_id, outcome, reason):
+    record = run(case_id, Minimal)
+    assert record.outcome == outcome
+    assert reason in record.message
+    assert bool(record.checked) == (outcome == "pass")
+
+
+def test_unsupported_is_a_failure_of_our_own_subjects():
+    record = run("Linear", Minimal, name="fastimpl")
+    assert (record.outcome, record.clauses) == ("fail", ["RUN-1"])
+
+
+def test_declared_multiples_make_other_sizes_unsupported():
+    assert run("Linear", multiple=16).outcome == "pass"
+    assert run("Linear:rows-33", multiple=16).outcome == "unsupported"
+
+
+def test_an_exception_is_an_error_that_names_its_place_and_leaves_torch_as_it_was():
+    record = run("Linear:autocast-on", with_forward(lambda self, x, forward: 1 / 0))
+    assert (record.outcome, record.clauses, record.findings[0].step) == ("error", ["RUN-1"], 2)
+    assert record.message.startswith("ZeroDivisionError")
+    assert "test_run_case.py" in record.message
+    assert not torch.is_autocast_enabled("cpu")
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.parametrize(
+    ("forward", "clause", "pattern"),
+    [
+        (lambda self, x, forward: forward(x) * 0, "VAL-1", "all zeros"),
+        (lambda self, x, forward: torch.empty_like(forward(x)), "VAL-1", "unwritten"),
+        (lambda self, x, forward: forward(x) * 1.25, "VAL-1", "constant factor of 1.25"),
+        (lambda self, x, forward: torch.cat([forward(x)[:-2], forward(x)[:2]]), "VAL-1", "last rows only"),
+        (lambda self, x, forward: (forward(x), x.data.zero_())[0], "MEM-1", ""),
+        (lambda self, x, forward: forward(x).float(), "API-11", ""),
+        (lambda self, x, forward: forward(x).flatten(), "API-8", ""),
+        (lambda self, x, forward: (forward(x), None), "API-8", ""),
+    ],
+)
+def test_a_lazy_answer_fails_and_is_described(forward, clause, pattern):
+    record = run("Linear", with_forward(forward))
+    assert (record.outcome, record.findings[0].clause) == ("fail", clause)
+    assert pattern in record.findings[0].pattern
+    assert any(not line.ok for line in record.steps)
+
+
+def test_one_wrong_copy_among_repeated_rows_is_found():
+    def spoil(self, x, forward):
+        return forward(x).index_add(0, torch.tensor([70]), torch.full((1, 32), 2048.0, dtype=x.dtype))
+
+    case_id = "Linear:rows-3:repeat-64:data-integers"
+    assert run(case_id).outcome == "pass"
+    (first, *_) = run(case_id, with_forward(spoil)).findings
+    assert first.wrong.cells == ["0" * 32, "9" * 32, "0" * 32]
+
+
+def test_a_case_that_does_not_fit_is_skipped_with_the_reason(monkeypatch):
+    monkeypatch.setattr(capacity.psutil, "virtual_memory", lambda: SimpleNamespace(available=2**30))
+    record = run("Linear:rows-17:width-32768:out-16:repeat-4096")
+    assert record.outcome == "skipped"
+    assert "GiB of memory, and 1.0 are free" in record.message
+
+
+@pytest.mark.parametrize(
+    ("declared", "cause"),
+    [
+        ({"claim": []}, "unknown key 'claim'"),
+        ({"claims": ["fast"]}, "unknown claim"),
+        ({"multiple": 0}, "valid"),
+        ([], "dict"),
+    ],
+)
+def test_a_bad_declaration_is_named(declared, cause):
+    with pytest.raises(UsageError, match=cause):
+        from_module("theirs", SimpleNamespace(CONFORMANCE=declared))
+
+
+def test_a_file_that_cannot_be_imported_gets_one_line(tmp_path):
+    (tmp_path / "torch.py").write_text("raise ValueError('one\\ntwo')")
+    with pytest.raises(UsageError, match=r"ValueError: one two$"):
+        load(str(tmp_path / "torch.py"))
+    with pytest.raises(UsageError, match="no such file"):
+        load(str(tmp_path / "absent.py"))
+
+
+def test_a_record_cannot_misstate_where_it_ran(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    fast, ref = load("fastimpl"), load("refimpl")
+    assert [device.name for device in default_devices(fast)] == ["sim:sm_80", "sim:sm_90a"]
+    assert default_devices(ref) == [CPU]
+    for subject, device in ((fast, "cpu"), (ref, "sim:sm_80")):
+        with pytest.raises(UsageError, match="simulator"):
+            require_match(subject, parse_device(device))
