@@ -25,7 +25,7 @@ _pack_shape = struct.Struct("q4i").pack
 
 # The sums for gamma and beta must not depend on the GPU, so this is not read from it. It is an H100's SMs.
 _STRIPS_PER_WAVE = 132
-_PARTIALS_SHARE = 0.09  # of the bytes that backward must move anyway
+_PARTIALS_SHARE = 0.08  # of the bytes that backward must move anyway
 
 _FORWARD = {
     wide: pack.kernel_per_dtype("norm_forward.cu", f"norm_forward<{{}}, {str(wide).lower()}>")
@@ -162,7 +162,7 @@ def _plan_forward(rows: int, packs: int, parameters: int, target: runtime.Target
         return (target.max_shared + _RESERVED_SHARED) // (shared + _STATIC_SHARED + _RESERVED_SHARED)
 
     shared = steps * step_bytes + parameters * packs * PACK_BYTES
-    wide = blocks_per_sm(shared) < 2  # one block computes while another waits for memory
+    wide = blocks_per_sm(shared) == 0
     if wide:
         steps = min(steps, (target.max_shared - _STATIC_SHARED) // step_bytes)
         shared = steps * step_bytes

@@ -53,10 +53,14 @@ __device__ inline void write_partials(const Values<T> (&sums)[kSteps], int steps
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
     float* const mine = exchange + threadIdx.y * team_size + (step * blockDim.x + threadIdx.x) * kPackSize<T>;
+    // With 8 sums to a pack, every other four threads write their halves in turned order, and share no bank.
+    const int turn = thread_in_block() & (kPackSize<T> - 4);
 #pragma unroll
     for (int i = 0; i < kPackSize<T> && step < steps; i += 4) {
-      *reinterpret_cast<float4*>(mine + i) = {sums[step][i], sums[step][i + 1], sums[step][i + 2],
-                                              sums[step][i + 3]};
+      const auto sum = [&](int j) {
+        return turn ? sums[step][(i + j) ^ (kPackSize<T> - 4)] : sums[step][i + j];
+      };
+      store_shared(mine + (i ^ turn), round_to_pack<float>({sum(0), sum(1), sum(2), sum(3)}));
     }
   }
   __syncthreads();
@@ -114,7 +118,7 @@ __global__ void __launch_bounds__(512, 1)
     if (round < 0) continue;
     const long long row = top + round * blockDim.y + threadIdx.y;
     const int my_packs = row < top + rows ? packs : 0;
-    const Stats stats = my_packs ? saved[row] : Stats{};
+    const Stats fetched = my_packs && threadIdx.x % 32 == 0 ? saved[row] : Stats{};
     const Stage<T> stage = stage_of(round);
     if (shape.stages == 2) {
       wait_for_copies<1>();
@@ -122,6 +126,8 @@ __global__ void __launch_bounds__(512, 1)
       wait_for_copies<0>();
     }
     if (round == 0) __syncthreads();  // gamma came with the first round, and other threads fetched it.
+    const auto shared_out = [](float x) { return __shfl_sync(~0u, x, 0, min(blockDim.x, 32)); };
+    const Stats stats = {shared_out(fetched.mean), shared_out(fetched.mean_rest), shared_out(fetched.rstd)};
 
     float2 sums = {0, 0};
 #pragma unroll

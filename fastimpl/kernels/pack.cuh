@@ -112,7 +112,7 @@ __device__ inline void store_as(Dtype dtype, void* array, long long index, float
   }
 }
 
-// Spelt out, because the compiler would merge a plain access with the slow path beside it into narrow ones.
+// Spelt out, because the compiler splits a plain access into narrow ones where it can merge two paths.
 
 __device__ inline Pack load_global(const void* address) {
   Pack pack;
@@ -125,6 +125,13 @@ __device__ inline Pack load_global(const void* address) {
 __device__ inline void store_global(void* address, Pack pack) {
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(address)),
                "r"(pack.x), "r"(pack.y), "r"(pack.z), "r"(pack.w)
+               : "memory");
+}
+
+__device__ inline void store_shared(void* address, Pack pack) {
+  const unsigned offset = __cvta_generic_to_shared(address);
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(offset), "r"(pack.x), "r"(pack.y),
+               "r"(pack.z), "r"(pack.w)
                : "memory");
 }
 
