@@ -3,6 +3,7 @@
 from fastimpl.runtime.compiler import Binary, CompileError
 from fastimpl.runtime.kernel import Kernel, Launch, edit_sources, observe_launches
 from fastimpl.runtime.targets import ARCHS, Target, target
+from fastimpl.runtime.triton_kernel import TritonKernel
 
 __all__ = [
     "ARCHS",
@@ -11,6 +12,7 @@ __all__ = [
     "Kernel",
     "Launch",
     "Target",
+    "TritonKernel",
     "edit_sources",
     "observe_launches",
     "target",

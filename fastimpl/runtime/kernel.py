@@ -23,7 +23,7 @@ Function = Callable[[Sequence[int], Sequence[int], Sequence[Any], int, Sequence[
 class Launch:
     """One launch, as `observe_launches` lists it."""
 
-    kernel: "Kernel"
+    kernel: Any  # a Kernel or a TritonKernel
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
     shared_mem: int
@@ -96,10 +96,8 @@ class Kernel:
         block = (block, 1, 1) if type(block) is int else three_dims(block, "block")
         launch = None
         if _hooks.observers:
-            launch = Launch(self, grid, block, shared_mem)
-            for observer in _hooks.observers:
-                observer.append(launch)
-            if _hooks.skipping:
+            launch, wanted = announce(self, grid, block, shared_mem)
+            if not wanted:
                 return
         place = place_of(args, buffers, self.name)
         function = _hooks.edited.get((self, place)) if _hooks.edits else self._functions.get(place)
@@ -122,6 +120,16 @@ class Kernel:
         else:
             self._functions[place] = function
         return function
+
+
+def announce(
+    kernel: object, grid: tuple[int, int, int], block: tuple[int, int, int], shared_mem: int
+) -> tuple[Launch, bool]:
+    """Lists a launch with every observer, and says whether to go on with it."""
+    launch = Launch(kernel, grid, block, shared_mem)
+    for observer in _hooks.observers:
+        observer.append(launch)
+    return launch, not _hooks.skipping
 
 
 def three_dims(dims: Any, what: str) -> tuple[int, int, int]:

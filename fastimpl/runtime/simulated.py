@@ -15,7 +15,7 @@ class SimulatedFunction:
     def __init__(self, binary: Binary, signature: Signature) -> None:
         self._binary = binary
         self._signature = signature
-        self._registers = binary.registers
+        self._registers = binary.registers if binary.log else None
         self._roles: dict[tuple[type, ...], list[Role]] = {}
 
     def __call__(
