@@ -19,6 +19,7 @@ COMMANDS = {
     "report": ("conformance.cli.report", "Summarise a run, or merge several, and write the report."),
     "diff": ("conformance.cli.diff", "Say what changed between two runs."),
     "expect": ("conformance.cli.expect", "Write a first expectations file from a run."),
+    "bench": ("conformance.cli.bench", "Measure fastimpl: timings on a GPU, and counts without one."),
     "doctor": ("conformance.cli.doctor", "Say what this machine can run, and what is missing."),
 }
 

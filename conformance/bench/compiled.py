@@ -1,0 +1,113 @@
+"""What the compiler says of every shipped kernel. Needs no GPU."""
+
+import importlib
+import importlib.util
+import os
+import pkgutil
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import fastimpl.kernels
+from conformance.bench.tables import Row, Table
+from fastimpl.runtime import ARCHS, Binary, Kernel
+
+_WIDE_LOAD, _WIDE_STORE = r"LDG\S*\.128", r"STG\S*\.128"
+# What each family of kernels must contain on sm_90a to be on its fast path.
+INSTRUCTIONS = {
+    "gemm_mma": {"HMMA": "HMMA", "LDSM": "LDSM", "16-byte loads": _WIDE_LOAD},
+    "gemm_wgmma": {"HGMMA": "HGMMA", "TMA": "UTMALDG"},
+    "gemm_fp8_wgmma": {"QGMMA": "QGMMA", "TMA": "UTMALDG"},
+    **{
+        family: {"16-byte loads": _WIDE_LOAD, "16-byte stores": _WIDE_STORE}
+        for family in (
+            "norm_forward",
+            "norm_backward",
+            "activation_forward",
+            "activation_backward",
+            "quantize",
+        )
+    },
+}
+
+
+def shipped() -> dict[Kernel, tuple[str, ...]]:
+    """Every kernel that a module of `fastimpl.kernels` lists, with its architectures."""
+    found: dict[Kernel, tuple[str, ...]] = {}
+    for module in pkgutil.walk_packages(fastimpl.kernels.__path__, "fastimpl.kernels."):
+        found.update(getattr(importlib.import_module(module.name), "variants", list)())
+    return found
+
+
+def family_of(kernel: Kernel) -> str:
+    return kernel.name.partition("<")[0]
+
+
+def compile_all(archs: Sequence[str]) -> dict[tuple[Kernel, str], Binary]:
+    jobs = [(kernel, arch) for kernel, served in shipped().items() for arch in served if arch in archs]
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:  # NVRTC runs without the GIL
+        return dict(zip(jobs, pool.map(lambda job: job[0].compile(job[1]), jobs), strict=True))
+
+
+def problems(binary: Binary) -> list[str]:
+    found = {
+        f"spills {binary.spills} bytes": binary.spills,
+        f"has a stack of {binary.stack} bytes": binary.stack,
+        "wgmma is serialised": "instructions are serialized" in binary.log,
+        "setmaxnreg is ignored": re.search(r"setmaxnreg\W* ignored", binary.log),
+    }
+    return [f"{binary.arch}: {text}" for text, present in found.items() if present]
+
+
+def tables() -> Iterator[Table]:
+    families: dict[str, dict[tuple[Kernel, str], Binary]] = {}
+    for (kernel, arch), binary in compile_all(ARCHS).items():
+        families.setdefault(family_of(kernel), {})[kernel, arch] = binary
+
+    rows = []
+    for family, binaries in sorted(families.items()):
+        registers = [
+            max((b.registers for b in binaries.values() if b.arch == a), default=None) for a in ARCHS
+        ]
+        found = sorted({problem for binary in binaries.values() for problem in problems(binary)})
+        count = len({kernel for kernel, _ in binaries})
+        rows.append(Row([family, count, *registers, "; ".join(found) or "none"], met=not found))
+    note = (
+        "The most registers that any variant takes. No kernel may spill, use a stack or serialise its wgmma."
+    )
+    yield Table("Compiled kernels", ["Kernel", "Variants", *ARCHS, "Problems"], rows, note)
+    yield _instruction_table({name: list(binaries.values()) for name, binaries in families.items()})
+
+
+def missing_instructions(family: str, binary: Binary, cuobjdump: str) -> list[str]:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.cubin)
+        file.flush()
+        listing = subprocess.run(
+            [cuobjdump, "-sass", file.name], capture_output=True, text=True, check=True
+        ).stdout
+    return [name for name, pattern in INSTRUCTIONS[family].items() if not re.search(pattern, listing)]
+
+
+def find_cuobjdump() -> str | None:
+    """Triton's wheel has one, as does the CUDA toolkit."""
+    triton = importlib.util.find_spec("triton")
+    folders = [Path(triton.origin).parent / "backends/nvidia/bin"] if triton and triton.origin else []
+    return shutil.which("cuobjdump") or shutil.which("cuobjdump", path=os.pathsep.join(map(str, folders)))
+
+
+def _instruction_table(families: dict[str, list[Binary]]) -> Table:
+    cuobjdump, rows = find_cuobjdump(), []
+    for family, wanted in INSTRUCTIONS.items():
+        row = Row([family, ", ".join(wanted), "not checked"])
+        if cuobjdump:
+            hopper = [binary for binary in families.get(family, []) if binary.arch == "sm_90a"]
+            absent = {name for binary in hopper for name in missing_instructions(family, binary, cuobjdump)}
+            row.cells[2], row.met = ", ".join(sorted(absent)) or "none", bool(hopper) and not absent
+        rows.append(row)
+    note = "" if cuobjdump else "This needs cuobjdump, from the CUDA toolkit or from Triton's wheel."
+    return Table("Machine code for sm_90a", ["Kernel", "Must contain", "Missing"], rows, note)

@@ -1,0 +1,28 @@
+"""Data for the benchmarks. Never zeros: they hide wrong indexing, and tensor cores run faster on them."""
+
+import torch
+from torch import Tensor
+
+from fastimpl.kernels import quantize
+from fastimpl.kernels.quantize import Quantizer
+
+RECIPES = {
+    "delayed": None,
+    "current": None,
+    "1x128": quantize.PER_LINE,
+    "128x128": quantize.PER_TILE,
+    "MXFP8": quantize.MX,
+}
+
+
+def normal(device: torch.device, *shape: int, dtype: torch.dtype = torch.bfloat16, seed: int = 0) -> Tensor:
+    generator = torch.Generator(device).manual_seed(seed)
+    return torch.randn(shape, generator=generator, device=device).to(dtype)
+
+
+def quantizer_for(recipe: str, device: torch.device, dtype: torch.dtype = torch.float8_e4m3fn) -> Quantizer:
+    if recipe == "delayed":
+        return Quantizer(
+            dtype, scale=torch.full((1,), 48.0, device=device), amax=torch.zeros(1, device=device)
+        )
+    return Quantizer(dtype, RECIPES[recipe], power_of_2=recipe != "current")
