@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 C_SOURCES = $(shell find fastimpl conformance examples tests -name '*.cu' -o -name '*.cuh' -o -name '*.[ch]pp')
 
-.PHONY: run test soak lint peers
+.PHONY: run test soak lint peers gpu-check
 
 # Checks fastimpl, and writes reports/latest/index.html. For more: make run ARGS="--level standard"
 run: $(READY)
@@ -16,6 +16,14 @@ test: $(READY) peers
 # The checks that take too long for CI.
 soak: $(READY) peers
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m soak $(ARGS)
+
+# For a machine with a GPU and no network: it installs nothing, and uses the packages that $(PYTHON) has,
+# or else those of $(VENV). Everything is left in OUT.
+OUT ?= reports/gpu-check
+gpu-check:
+	python=$(PYTHON); \
+	if test -x $(BIN)/python && ! $$python -c 'import cupy, torch, xdist' 2>/dev/null; then python=$(BIN)/python; fi; \
+	$$python -m conformance.gpu_check --out "$(OUT)" $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,0 +1,135 @@
+"""A small launch of every kernel, for comparing a GPU with the simulator and for compute-sanitizer.
+
+Sizes are ragged and span several tiles. Inputs are made on the CPU, so that every device gets the same bits.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from conformance.bench.inputs import RECIPES, quantizer_for
+from fastimpl.kernels import activation, bias_grad, elementwise, gemm, gemm_fp8, norm, quantize
+from fastimpl.kernels.groups import Splits
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_SIZES = (130, 0, 37, 273)
+
+
+class Item(NamedTuple):
+    name: str
+    run: Callable[[torch.device], Sequence[Tensor | None]]
+    tensor_cores: bool = False  # whose rounding differs between generations
+    approximate: bool = False  # ex2 and rcp, whose last bits the simulator does not promise
+
+
+def items() -> Iterator[Item]:
+    for name, dtype in _DTYPES.items():
+        for path in ("",) if dtype is torch.float32 else ("", "mma"):
+            label, cores = f"{name}{path and ', mma.sync'}", dtype is not torch.float32
+            for shape in ((200, 328, 264), (33, 75, 19), (4400, 64, 72)):
+                run = functools.partial(_dense, dtype, path, shape)
+                yield Item(f"GEMM {' x '.join(map(str, shape))}, {label}", run, cores)
+            yield Item(f"grouped GEMM, {label}", functools.partial(_grouped, dtype, path), cores)
+        for shape in ((300, 72), (45, 1031), (80, 4096), (3, 65536)):
+            yield Item(f"norms {shape[0]} x {shape[1]}, {name}", functools.partial(_norms, dtype, *shape))
+        for kind in ("sreglu", "gelu", "clamped_swiglu"):
+            run = functools.partial(_activation, dtype, kind)
+            yield Item(f"{kind}, {name}", run, approximate=kind != "sreglu")
+        yield Item(f"copies and bias gradient, {name}", functools.partial(_copies, dtype))
+        yield Item(f"fused FP8 cast and scale update, {name}", functools.partial(_fused_cast, dtype))
+    for recipe in RECIPES:
+        yield Item(f"FP8 casts, {recipe}", functools.partial(_casts, recipe))
+        yield Item(f"FP8 GEMM, {recipe}", functools.partial(_fp8_gemms, recipe), tensor_cores=True)
+
+
+def _random(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator).to(dtype).to(device)
+
+
+def _dense(dtype: torch.dtype, path: str, shape: tuple[int, int, int], device: torch.device) -> list[Tensor]:
+    (rows, inputs, outputs), draw = shape, _random(device, dtype)
+    x, weight, dy = draw(rows, inputs), draw(outputs, inputs), draw(rows, outputs)
+    main_grad = draw(outputs, inputs).float()
+    with mock.patch.dict(os.environ, FASTIMPL_GEMM=path):
+        gemm.wgrad(dy, x, main_grad, gemm.Store.ADD)
+        return [gemm.fprop(x, weight, draw(outputs)), gemm.dgrad(dy, weight), main_grad]
+
+
+def _grouped(dtype: torch.dtype, path: str, device: torch.device) -> list[Tensor]:
+    draw, rows = _random(device, dtype), sum(_SIZES)
+    x, dy = draw(rows, 136), draw(rows, 72)
+    weights, biases, grads = ([draw(*shape) for _ in _SIZES] for shape in ((72, 136), (72,), (72, 136)))
+    splits = Splits(torch.tensor(_SIZES, device=device), rows, device)
+    with mock.patch.dict(os.environ, FASTIMPL_GEMM=path):
+        gemm.wgrad(dy, x, grads, gemm.Store.OVERWRITE, splits)
+        return [gemm.fprop(x, weights, biases, splits), gemm.dgrad(dy, weights, splits), *grads]
+
+
+def _norms(dtype: torch.dtype, rows: int, width: int, device: torch.device) -> list[Tensor | None]:
+    draw, results = _random(device, dtype), []
+    x, dy, gamma = draw(rows, width), draw(rows, width), draw(width)
+    for beta in (draw(width), None):
+        y, stats = norm.forward(x, gamma, beta, 1e-5, zero_centered=True)
+        results += [y, *norm.backward(dy, x, stats, gamma, beta is None, True, params_dtype=torch.float32)]
+    return results
+
+
+def _activation(dtype: torch.dtype, name: str, device: torch.device) -> list[Tensor | None]:
+    draw, function = _random(device, dtype), activation.Activation(name)
+    h = draw(150, 272 << function.gated)
+    return [activation.forward(h, function), *activation.backward(draw(150, 272), h, function, dtype)]
+
+
+def _copies(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    draw = _random(device, dtype)
+    x, totals = draw(sum(_SIZES), 75), [draw(5000).float(), draw(3)]
+    elementwise.copy_many(totals, [draw(5000), draw(3)], add=True)
+    sums = bias_grad.bias_grad(x, dtype, Splits(_SIZES, len(x), device))
+    return [elementwise.converted(x.T, torch.bfloat16), *totals, sums, bias_grad.bias_grad(x, torch.float32)]
+
+
+def _fused_cast(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    draw = _random(device, dtype)
+    history, scale = draw(200, 1).float().abs(), torch.full((1,), 100.0, device=device)
+    quantizer = quantize.Quantizer(torch.float8_e4m3fn, scale=scale, amax=history[0])
+    *_, forms = norm.forward_quantized(draw(150, 144), draw(144), None, 1e-5, False, quantizer)
+    quantize.update_scales(history, scale, 448, 1, most_recent=False)
+    return [*(form.data for form in forms if form), history, scale]
+
+
+def _casts(recipe: str, device: torch.device) -> list[Tensor]:
+    finite = torch.arange(0x7F80, dtype=torch.int16).view(torch.bfloat16).view(255, 128)
+    results = []
+    for x in (_random(device, torch.float32)(130, 264), torch.cat([finite, -finite]).to(device)):
+        for dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
+            for form in filter(None, quantize.quantize(x, quantizer_for(recipe, device, dtype))):
+                results += [form.data, form.scale_inv, quantize.dequantize(form, x.dtype)]
+    return results
+
+
+def _fp8_gemms(recipe: str, device: torch.device) -> list[Tensor]:
+    draw, rows = _random(device, torch.bfloat16), sum(_SIZES)
+    splits = Splits(_SIZES, rows, device)
+
+    def forms(x: Tensor, dtype: torch.dtype, splits: Splits | None) -> list[quantize.Operand]:
+        quantizer = quantizer_for(recipe, device, dtype)
+        if quantizer.scale is not None:
+            quantizer = quantizer._replace(scale=quantizer.scale.expand(len(_SIZES)), amax=None)
+        return list(filter(None, quantize.quantize(x, quantizer, splits)))
+
+    x, dy = (
+        forms(draw(rows, 288), torch.float8_e4m3fn, splits),
+        forms(draw(rows, 160), torch.float8_e5m2, splits),
+    )
+    weight = forms(draw(len(_SIZES), 160, 288), torch.float8_e4m3fn, None)
+    y, dx, dw = draw(rows, 160), draw(rows, 288), draw(len(_SIZES), 160, 288).float()
+    gemm_fp8.fprop(x[0], weight[0], None, splits, out=y)
+    gemm_fp8.dgrad(dy[0], weight[1], splits, out=dx)
+    gemm_fp8.wgrad(dy[1], x[1], dw, gemm.Store.ADD, splits)
+    return [y, dx, dw]

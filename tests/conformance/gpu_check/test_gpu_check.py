@@ -1,0 +1,128 @@
+"""As much of `make gpu-check` as can run without a GPU."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from click.testing import CliRunner
+
+from conformance.bench import compiled
+from conformance.devices import parse_device
+from conformance.gpu_check import __main__ as gpu_check
+from conformance.gpu_check import bits, sample
+from conformance.gpu_check.steps import Step, run_together
+from fastimpl import runtime
+
+ROOT = Path(__file__).parents[3]
+
+
+@pytest.fixture(autouse=True)
+def _simulated_hopper(monkeypatch):
+    monkeypatch.setenv("FASTIMPL_SIM_ARCH", "sm_90a")
+
+
+def python(name, code):
+    return Step(name, [sys.executable, "-c", code])
+
+
+def test_the_sample_launches_every_family_of_layer_kernels_and_writes_every_element(monkeypatch):
+    monkeypatch.setenv("FASTIMPL_SIM_CHECK", "0")
+    with runtime.observe_launches() as launches:
+        for item in sample.items():
+            if "fp16" not in item.name:
+                results = bits.run(item, parse_device("sim:sm_90a"))
+                assert not any(result.float().isnan().any() for result in results), item.name
+    families = {
+        compiled.family_of(kernel) for kernel in compiled.shipped() if "flat" not in str(kernel.source.name)
+    }
+    # Tables are written by a kernel only under graph capture, which the suite covers.
+    assert families - {compiled.family_of(launch.kernel) for launch in launches} == {"write_table"}
+
+
+def test_one_wrong_bit_is_found(monkeypatch):
+    assert CliRunner().invoke(bits.main, ["sim:sm_90a", "-k", "norms 300 x 72, fp32"]).exit_code == 0
+    run, calls = bits.run, []
+
+    def first_run_differs(item, device):
+        results = run(item, device)
+        if not calls:
+            results[1].view(torch.int32)[7, 3] ^= 1
+        calls.append(device)
+        return results
+
+    monkeypatch.setattr(bits, "run", first_run_differs)
+    result = CliRunner().invoke(bits.main, ["sim:sm_90a", "-k", "norms 300 x 72, fp32"])
+    assert result.exit_code == 1
+    assert "DIFFERENT: result 1, in 1 of 21600 elements; at [7, 3]" in result.output
+
+
+def test_approximate_results_may_differ_by_ulps_and_no_more():
+    x = torch.linspace(-3, 3, 50)
+    assert bits.difference([x.nextafter(x + 1)], [x], approximate=True) is None
+    assert bits.difference([x * 1.0001], [x], approximate=True)
+    assert bits.difference([x * torch.nan], [x], approximate=True)
+
+
+def test_a_step_that_fails_hangs_or_is_missing_costs_only_itself(tmp_path):
+    hang = "import subprocess as s; p = s.Popen(['sleep', '600'], process_group=0); print(p.pid); p.wait()"
+    steps = [
+        python("hangs", hang),
+        python("fails", "exit('no')"),
+        Step("absent", ["/no/such"]),
+        python("works", ""),
+    ]
+    run_together(steps, tmp_path, seconds=11)
+    outcomes = [
+        "FAILED: out of time",
+        "FAILED with status 1",
+        "FAILED: cannot start /no/such: No such file or directory",
+    ]
+    assert [step.outcome for step in steps] == [*outcomes, "passed"]
+    assert (tmp_path / "fails.log").read_text() == "no\n"
+    grandchild, deadline = int((tmp_path / "hangs.log").read_text()), time.monotonic() + 30
+    while any(p.pid == grandchild and p.info["status"] != "zombie" for p in psutil.process_iter(["status"])):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_later_steps_run_and_the_summary_is_left_whatever_fails(tmp_path, monkeypatch, status):
+    plan = [(0.5, [python("first", f"exit({status})")]), (1.0, [python("second", "print('ran')")])]
+    monkeypatch.setattr(gpu_check, "phases", lambda device, out: plan)
+    assert gpu_check.check(parse_device("sim:sm_90a"), tmp_path, 200) == (status == 0)
+    assert (tmp_path / "second.log").read_text() == "ran\n"
+    last = (tmp_path / "summary.txt").read_text().splitlines()[-1]
+    assert ("NOT passed" in last, "rehearsal" in last) == (status != 0, True)
+
+
+def test_the_make_target_installs_nothing_and_says_that_it_needs_a_gpu(tmp_path):
+    command = ["make", "-s", "gpu-check", f"PYTHON={sys.executable}", f"OUT={tmp_path / 'a folder'}"]
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PIP_NO_INDEX": "1"}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode != 0
+    assert "needs a GPU" in done.stderr
+    assert "needs a GPU" in (tmp_path / "a folder" / "summary.txt").read_text()
+
+
+@pytest.mark.soak
+def test_a_whole_rehearsal(tmp_path):
+    """The stand-in for compute-sanitizer drops its options and runs the program."""
+    (sanitizer := tmp_path / "compute-sanitizer").write_text('#!/bin/sh\nshift 4\nexec "$@"\n')
+    sanitizer.chmod(0o700)
+    command = [
+        sys.executable,
+        "-m",
+        "conformance.gpu_check",
+        "--device=sim:sm_90a",
+        "--seconds=6000",
+        "--out",
+        tmp_path,
+    ]
+    done = subprocess.run(command, cwd=ROOT, env={**os.environ, "PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    assert done.returncode == 0, (tmp_path / "summary.txt").read_text()
+    assert "Memory traffic" in (tmp_path / "index.html").read_text()
