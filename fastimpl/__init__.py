@@ -4,6 +4,7 @@ CUDA tensors run on the GPU. CPU tensors run the same compiled kernels in `fasti
 """
 
 from fastimpl.cat import noop_cat
+from fastimpl.flat import ShardedModule
 from fastimpl.grouped_linear import GroupedLinear
 from fastimpl.handoff import clear_placeholders
 from fastimpl.layernorm_linear import LayerNormLinear
@@ -49,6 +50,7 @@ __all__ = [
     "MXFP8Quantizer",
     "QuantizedTensor",
     "RMSNorm",
+    "ShardedModule",
     "autocast",
     "checkpoint",
     "clear_placeholders",

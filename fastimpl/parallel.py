@@ -29,7 +29,7 @@ def local_features(in_features: int, out_features: int, mode: str | None, tp_siz
     )
 
 
-def _collective(name: str, older_name: str) -> Callable[..., Any]:
+def collective(name: str, older_name: str) -> Callable[..., Any]:
     """torch 2.13 renames the single-tensor collectives, and warns about the older names."""
     return getattr(dist, name, None) or getattr(dist, older_name)
 
@@ -47,7 +47,7 @@ class Sharding(NamedTuple):
         if not self.sequence:
             return local
         whole = local.new_empty((self.size * local.shape[0], *local.shape[1:]))
-        _collective("all_gather_single", "all_gather_into_tensor")(whole, local.detach(), group=self.group)
+        collective("all_gather_single", "all_gather_into_tensor")(whole, local.detach(), group=self.group)
         return whole
 
     def start_sum(self, partial: Tensor) -> tuple[Tensor, Any]:
@@ -55,7 +55,7 @@ class Sharding(NamedTuple):
         if not self.sequence:
             return partial, dist.all_reduce(partial, group=self.group, async_op=True)
         local = partial.new_empty((partial.shape[0] // self.size, *partial.shape[1:]))
-        scatter = _collective("reduce_scatter_single", "reduce_scatter_tensor")
+        scatter = collective("reduce_scatter_single", "reduce_scatter_tensor")
         return local, scatter(local, partial, group=self.group, async_op=True)
 
     def sum(self, partial: Tensor) -> Tensor:

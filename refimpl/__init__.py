@@ -6,6 +6,7 @@ gradient goes. Start with `linear.py`, and for FP8 with `fp8_gemm.py`.
 """
 
 from .cat import noop_cat
+from .flat import ShardedModule
 from .fp8_context import autocast, quantized_model_init
 from .grouped_linear import GroupedLinear
 from .handoff import clear_placeholders
@@ -39,6 +40,7 @@ __all__ = [
     "MXFP8Quantizer",
     "QuantizedTensor",
     "RMSNorm",
+    "ShardedModule",
     "autocast",
     "checkpoint",
     "clear_placeholders",
