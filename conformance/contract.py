@@ -164,6 +164,46 @@ _CLAUSES = [
     Clause("REL-5", "A captured graph replays the layer", BITWISE,
            "Replaying a CUDA graph on new inputs gives the bits of an eager call. Only on a GPU, for "
            "subjects that claim `deterministic`."),
+
+    Clause("FS-1", "Sharding changes no result", BITWISE,
+           "A wrapped module gives the outputs and input gradients of the unsharded one."),
+    Clause("FS-2", "A gathered gradient is the mean over the ranks", BITWISE,
+           "Every rank gathers the mean over the ranks of the sum over the microbatches. That includes what "
+           "fused layers add to `main_grad`."),
+    Clause("FS-3", "Edits of `.grad` are written back", BITWISE,
+           "After `zero_grad` in either mode, or after a `.grad` is set to None, replaced or changed in "
+           "place, the gradients go on as those of the unsharded module would."),
+    Clause("FS-4", "A frozen or cleared gradient is gathered as None", STATE,
+           "A parameter that is frozen, or whose `.grad` is None on every rank, is gathered with None and "
+           "not with zeros, even if its neighbours have gradients."),
+    Clause("FS-5", "A parameter that no rank used keeps None", STATE,
+           "A backward in which no rank uses a parameter does not give it a gradient."),
+    Clause("FS-6", "An optimizer moves what has a gradient, and nothing else", ("state", "bitwise"),
+           "On no rank does a parameter without a gradient have a `.grad` for weight decay to act on. The "
+           "next forward sees the updated parameters."),
+    Clause("FS-7", "Unsynchronised microbatches are reduced once", BITWISE,
+           "What was accumulated inside `no_sync()` joins the next reduction, even if that backward does not "
+           "use the parameter."),
+    Clause("FS-8", "Ranks may use different parameters", BITWISE,
+           "A rank that did not use a parameter adds zero to its mean."),
+
+    Clause("API-17", "Tensor-parallel shards have the agreed shapes", STATE,
+           "Column mode divides the output features among the ranks, and row mode the input features. A "
+           "gate's halves and the pieces of `parameters_split` are each divided on their own."),
+    Clause("TP-1", "A parallel layer's output is the unsharded one", VALUE,
+           "Each rank gets its features of the output, its tokens under `sequence_parallel`, or all of it. "
+           "A row-parallel bias is added once."),
+    Clause("TP-2", "A parallel layer's input gradient is the unsharded one", VALUE,
+           "A column-parallel layer sums the input gradient over the ranks, even if its weight is frozen. "
+           "GroupedLinear leaves that sum to its caller."),
+    Clause("TP-3", "A shard's gradient covers every token", VALUE,
+           "The raw gradient of a sharded parameter is that shard of the unsharded gradient."),
+    Clause("TP-4", "A replicated parameter's gradient is whole, or asks to be summed", VALUE,
+           "Each rank has the unsharded gradient, unless the parameter has `sequence_parallel` set. Then "
+           "the ranks' gradients add up to it."),
+    Clause("TP-5", "Ranks that share FP8 data share its scale", ("state", "bitwise"),
+           "Delayed scaling takes the largest amax in `amax_reduction_group`. Under `sequence_parallel`, a "
+           "gathered tensor has one scale with any recipe, though `reduce_amax=False` may be refused."),
 ]
 # fmt: on
 

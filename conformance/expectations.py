@@ -82,8 +82,8 @@ def describe(entries: Sequence[Entry], selected: Sequence[Case]) -> list[Expecte
 
 def _why_unmatchable(entry: Entry, selected: Sequence[Case]) -> str:
     for layer in entry.layers:
-        if layer not in cases.LAYERS:
-            return f"there is no layer {layer!r}{_hint(layer, cases.LAYERS)}"
+        if layer not in cases.CLASSES:
+            return f"there is no layer {layer!r}{_hint(layer, cases.CLASSES)}"
     for case_id in sorted(entry.cases):
         try:
             if not entry.selects_case(cases.parse(case_id)):

@@ -2,11 +2,11 @@
 
 from importlib import resources
 
-from conformance.cases.case import LAYERS, Case, read_id
+from conformance.cases.case import CLASSES, LAYERS, Case, read_id
 from conformance.cases.rules import objection
 from conformance.errors import UsageError
 
-__all__ = ["LAYERS", "LEVELS", "Case", "parse", "plan"]
+__all__ = ["CLASSES", "LAYERS", "LEVELS", "Case", "parse", "plan"]
 
 LEVELS = ("quick", "standard", "full")
 

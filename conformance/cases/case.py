@@ -10,9 +10,12 @@ from dataclasses import Field, dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
+from conformance.cases.stories import RANDOM_STORIES, STORIES
 from conformance.errors import UsageError
 
 LAYERS = ("Linear", "LayerNormLinear", "LayerNormMLP", "GroupedLinear", "LayerNorm", "RMSNorm")
+WRAPPER = "ShardedModule"
+CLASSES = (*LAYERS, WRAPPER)  # what a subject may offer, and an id may begin with
 GEMM_LAYERS = LAYERS[:4]
 FUSED_NORM_LAYERS = ("LayerNormLinear", "LayerNormMLP")
 NORM_LAYERS = (*FUSED_NORM_LAYERS, "LayerNorm", "RMSNorm")
@@ -49,7 +52,7 @@ class Case:
     repeat: int = option(1, "Each row is repeated this often (a power of two), to reach huge sizes.")
     dims: int = option(2, "Dimensions of the input: 2, 3 or 4.")
     data: str = option("normal", "The distribution of inputs and parameters.", DISTRIBUTIONS)
-    seed: int = option(0, "Selects the bit stream.")
+    seed: int = option(0, "Selects the bit stream.", layers=CLASSES)
     x: str = option("contiguous", "The memory layout of the input.", LAYOUTS)
     dy: str = option("contiguous", "The memory layout of the output gradient.", LAYOUTS)
 
@@ -118,6 +121,18 @@ class Case:
     resume: bool = option(False, "Each step runs on a new layer that has loaded the last one's state dict.",
                           layers=GEMM_LAYERS)
     inside: bool = option(False, "The FP8 region opens inside the checkpoint.", layers=GEMM_LAYERS)
+
+    ranks: int = option(0, "The world size: 1, 2 or 3. With 0, the case runs in its caller.", layers=CLASSES)
+    parallel: str = option("off", "`parallel_mode`; `both` is the MLP's `set_parallel_mode`.",
+                           "off column row both", GEMM_LAYERS)
+    sequence: bool = option(False, "`sequence_parallel`.", layers=tuple(set(LAYERS) - set(GROUPED)))
+    unreduced: bool = option(False, "`reduce_amax=False`.", layers=("Linear",))
+    story: str = option("plain", "What the wrapper is put through.", " ".join([*STORIES, *RANDOM_STORIES]),
+                        (WRAPPER,))
+    model: str = option("plain", "torch's `Linear` or the subject's: unfused, fused, or fused with "
+                        "`parameters_split` or with tied weights.", "plain unfused fused split tied",
+                        (WRAPPER,))
+    half: bool = option(False, "The wrapped model is bf16, not fp32.", layers=(WRAPPER,))
     # fmt: on
 
     @cached_property
@@ -132,11 +147,6 @@ class Case:
     def options(self) -> dict[str, str]:
         """Every option of this layer, defaults included, as an id would spell it."""
         return {name: spell(getattr(self, name)) for name in options_of(self.layer)}
-
-    @property
-    def ranks(self) -> int:
-        """How many processes the case starts; 0 for one that runs in its caller."""
-        return 0
 
     @property
     def m_splits(self) -> tuple[int, ...]:
@@ -200,8 +210,8 @@ def read_id(case_id: str) -> Case:
         raise UsageError(f"a case id has at most {MAX_ID_LENGTH:,} characters; this has {len(case_id):,}")
     layer, *parts = case_id.split(":")
     try:
-        if layer not in LAYERS:
-            raise ValueError(_unknown("layer", layer, list(LAYERS)))
+        if layer not in CLASSES:
+            raise ValueError(_unknown("layer", layer, list(CLASSES)))
         known = options_of(layer)
         values: dict[str, Any] = {}
         for part in parts:

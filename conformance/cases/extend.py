@@ -6,7 +6,7 @@ Run `python -m conformance.cases.extend` after changing either. It never removes
 from collections.abc import Iterator
 from pathlib import Path
 
-from conformance.cases import LAYERS, LEVELS, directed, plan
+from conformance.cases import LAYERS, LEVELS, directed, plan, rank_cases
 from conformance.cases.axes import BOOKS, NUMERICS, axes, fp8_axes
 from conformance.cases.case import GEMM_LAYERS, GROUPED, Case
 from conformance.cases.pairwise import cover
@@ -52,6 +52,8 @@ def additions(level: str) -> list[Case]:
             if case not in known:
                 known.add(case)
                 have.append(case)
+    if level == "standard":
+        have += [case for case in rank_cases.cases() if case not in known]
     return have[count:]
 
 

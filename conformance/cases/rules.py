@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from conformance.cases import rank_rules
 from conformance.cases.case import FUSED_NORM_LAYERS, GEMM_LAYERS, GROUPED, MLP, NORM_LAYERS, Case
 
 MAX_ELEMENTS = 2**33  # in any tensor that the subject sees
@@ -148,4 +149,4 @@ RULES += [
 
 def objection(case: Case) -> str | None:
     """Why the case cannot exist, or None if it can."""
-    return next((reason for broken, reason in RULES if broken(case)), None)
+    return next((reason for broken, reason in RULES if broken(case)), None) or rank_rules.objection(case)

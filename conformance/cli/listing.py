@@ -4,7 +4,7 @@ import textwrap
 
 import click
 
-from conformance.cases import LAYERS, LEVELS
+from conformance.cases import CLASSES, LAYERS, LEVELS
 from conformance.cases.case import OPTIONS, spell
 from conformance.contract import CLAUSES
 from conformance.runner.selection import select
@@ -22,8 +22,8 @@ def command(what: str, level: str, keyword: str) -> None:
     elif what == "options":
         for name, option in OPTIONS.items():
             values = ", ".join(option.metadata["choices"])
-            layers = [layer for layer in LAYERS if layer in option.metadata["layers"]]
-            only = "" if len(layers) == len(LAYERS) else f" For {', '.join(layers)}."
+            layers = [layer for layer in CLASSES if layer in option.metadata["layers"]]
+            only = "" if set(layers) >= set(LAYERS) else f" For {', '.join(layers)}."
             text = option.metadata["about"] + (f" Values: {values}." if values else "") + only
             _paragraph(f"{name}  (default {spell(option.default)})", text)
     else:

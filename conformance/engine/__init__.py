@@ -25,6 +25,10 @@ __all__ = ["run_case"]
 
 def run_case(case: Case, subject: Subject, device: Device) -> Record:
     """Nothing that the subject does makes this raise."""
+    if case.ranks:
+        from conformance import ranks  # which builds on this package
+
+        return ranks.run_case(case, subject, device)
     record = Record(
         case.id, device.name, "pass", layer=case.layer, simulated=device.simulated, size=case.size
     )

@@ -75,9 +75,9 @@ def _earlier_run(out: Path) -> Run | None:
 
 def _check_required(names: Sequence[str]) -> None:
     for name in names:
-        if name not in CLAUSES and name not in cases.LAYERS:
+        if name not in CLAUSES and name not in cases.CLASSES:
             raise UsageError(
-                f"--require {name!r} is neither a layer ({', '.join(cases.LAYERS)}) "
+                f"--require {name!r} is neither a layer ({', '.join(cases.CLASSES)}) "
                 "nor a clause (see `conformance list clauses`)"
             )
 

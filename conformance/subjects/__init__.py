@@ -14,6 +14,8 @@ from conformance.errors import UsageError
 BUILT_IN = {
     "transformer_engine": "transformer_engine.pytorch",
     "transformer_engine_cpu": "conformance.subjects.transformer_engine_cpu",
+    "fsdp1": "conformance.subjects.fsdp1",
+    "fsdp2": "conformance.subjects.fsdp2",
     "torch_nn": "conformance.subjects.torch_nn",
 }
 OURS = ("fastimpl", "refimpl")
