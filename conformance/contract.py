@@ -32,7 +32,8 @@ _CLAUSES = [
            "also after `deepcopy`, `.to()`, `load_state_dict` and construction on the meta device."),
     Clause("API-8", "The result has the agreed form", ("state", "bitwise"),
            "Forward returns `out`, `(out, bias)`, `(out, ln_out)` or `(out, bias, ln_out)`, with the input's "
-           "leading dimensions. A returned bias equals the parameter, and was not applied."),
+           "leading dimensions. A returned bias equals the parameter, and was not applied. The parameter "
+           "stays a leaf, also under a reentrant checkpoint."),
     Clause("API-10", "Initialisation is honoured", STATE,
            "A new norm has an effective gamma of 1 and a beta of 0, and `init_method` sets the weights."),
     Clause("API-11", "Results have the activation dtype", STATE,

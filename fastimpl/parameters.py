@@ -147,6 +147,8 @@ class Bound:
     def differentiable(self) -> Tensor | list[Tensor]:
         """The values for a caller, in the call's dtype: a tensor, or a list with one for each expert."""
         tensors = self.tensors if self.direct else differentiable_cast(self.tensors, self.dtype)
+        # Never a parameter itself, which a reentrant checkpoint would adopt as its own output (BUG-18).
+        tensors = [tensor.view_as(tensor) for tensor in tensors]
         if self.declaration.layout is Layout.PIECES:
             return noop_cat(tensors)
         return list(tensors if self.declaration.layout is Layout.EXPERTS else tensors[0].unbind())

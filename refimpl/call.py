@@ -41,8 +41,12 @@ class Call:
         return noop_cat([operand(piece, self.dtype) for piece in pieces]) if pieces else None
 
     def returned_bias(self, pieces: Sequence[Tensor]) -> Tensor:
-        """A bias that the caller will add: in the activation dtype, and still differentiable (API-8)."""
-        return noop_cat([round_to(piece, self.dtype) for piece in pieces])
+        """A bias that the caller will add: in the activation dtype, and still differentiable (API-8).
+
+        Never the parameter itself, which a reentrant checkpoint would adopt as its own output (BUG-18).
+        """
+        bias = noop_cat([round_to(piece, self.dtype) for piece in pieces])
+        return bias.view_as(bias)
 
     def project(
         self, gemm: int, x: Tensor, weight: Tensor, bias: Tensor | None, sharding: Sharding

@@ -68,6 +68,7 @@ def hand_off(layer: str) -> Iterator[Case]:
         grid(**exact, rows=24, first="once", micro=2),
         grid(**exact, frozen=[("weight",), ("first",), ("last",), ("input",)], flags="flag"),
         grid(**exact, recompute=["copies", "reentrant", "checkpoint"], flags="flag", hook=True),
+        grid(bias="returned", recompute="reentrant"),
         grid(**exact, delay=["each", "end"], first="once", micro=2),
         grid(**exact, delay="end", bias="off", micro=2, schedule="fifo", flags="flag", hook=True),
         grid(**exact, pieces="uneven", flags="mixed", micro=2),

@@ -52,9 +52,17 @@ def invoke(module: nn.Module, case: Case, call: Call, x: Tensor, namespace: Any 
             tensors = flat(x)
     else:
         tensors = flat(x)
+    _require_leaves(module)
     output, *rest = tensors
     outputs = {"output": output} | ({} if case.ln_out == "off" else {"ln_out": rest.pop()})
     return Results(x, outputs, rest)
+
+
+def _require_leaves(module: nn.Module) -> None:
+    """A reentrant checkpoint adopts a parameter that is returned as it is. Backward would then never end."""
+    for name, parameter in module.named_parameters():
+        if not parameter.is_leaf:
+            raise Malformed("API-8", name, "a leaf", "an output of the checkpoint")
 
 
 def _flatten(result: Any, case: Case) -> tuple[Tensor, ...]:

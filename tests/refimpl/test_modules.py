@@ -80,6 +80,21 @@ def test_the_order_of_results(kind):
     assert_same(ln_out, build("LayerNorm")(X))
 
 
+@pytest.mark.parametrize("kind", GEMM_LAYERS)
+def test_a_returned_bias_survives_a_reentrant_checkpoint(kind):
+    def flat(layer, x):
+        out, bias = forward(layer, x)
+        return out, bias[0] if isinstance(bias, list) else bias
+
+    def recomputed(layer, x):
+        out, bias = checkpoint(flat, layer, x, use_reentrant=True)
+        assert all(parameter.is_leaf for parameter in layer.parameters())  # else backward never ends
+        return out + bias
+
+    expected = step(build(kind, return_bias=True), X, DY, lambda layer, x: sum(flat(layer, x)))
+    assert_same(step(build(kind, return_bias=True), X, DY, recomputed), expected)
+
+
 def test_default_initialisation():
     torch.manual_seed(0)
     layer = refimpl.LayerNormLinear(4, 4, device="cpu")
