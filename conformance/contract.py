@@ -67,7 +67,8 @@ _CLAUSES = [
     Clause("MG-1", "`main_grad` is added to, overwritten or left alone", VALUE,
            "With fusion, backward adds the weight gradient to the caller's own `main_grad`. It overwrites "
            "instead if `is_first_microbatch` was True or the weight has `overwrite_main_grad` set. Without "
-           "fusion, or for a frozen weight, `main_grad` does not change. Each weight decides for itself."),
+           "fusion, and for a frozen weight, a bias, gamma or beta, `main_grad` does not change. Each weight "
+           "decides for itself."),
     Clause("MG-2", "The flag and the placeholder follow the weight's attributes", ("state", "bitwise"),
            "If a fused weight has `grad_added_to_main_grad`, it becomes True and autograd gets a "
            "placeholder, which is all zeros under `zero_out_wgrad`. If not, autograd gets None and no flag "
@@ -110,12 +111,18 @@ _CLAUSES = [
 
     Clause("MEM-1", "The caller's tensors do not change", STATE,
            "No call changes an input, an output gradient, a parameter, an earlier result, or the memory "
-           "around them."),
+           "around them, and none moves a parameter."),
     Clause("MEM-2", "Saved activations are freed", STATE,
            "After backward, or after `backward_dw()` with delay, the layer holds no activation, even while "
            "the caller keeps the output."),
     Clause("MEM-3", "Split parameters can be rebound", STATE,
            "Once the caller has given the pieces of `parameters_split` new storage, the old one is freed."),
+
+    Clause("CAT-2", "`noop_cat` copies only when it must", ("state", "bitwise"),
+           "Its result equals `torch.cat`'s. It is a view if the pieces lie side by side, in order, in one "
+           "storage. Checked where the subject offers `noop_cat`."),
+    Clause("CAT-4", "`noop_cat` gives each piece its gradient", BITWISE,
+           "Each piece gets its own slice of the result's gradient, whether or not the result is a view."),
 
     Clause("FP-2", "FP8 casts round to nearest even and saturate", BITWISE,
            "A quantizer gives the bytes of `fp32(x) * scale`, with infinities saturated and NaN kept, and "

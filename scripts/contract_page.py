@@ -12,8 +12,8 @@ INTRODUCTION = """\
 
 <!-- Written by `python scripts/contract_page.py`. Edit conformance/contract.py or cases/case.py instead. -->
 
-The contract constrains what a caller can observe and relies on. It never asks for a subject's internals or its error
-wording. The kinds are explained in [How verdicts are reached](verdicts.md), and claims in
+The contract constrains what a caller can observe and relies on. It never asks for a subject's internals or
+its error wording. The kinds are explained in [How verdicts are reached](verdicts.md), and claims in
 [Checking your own layers](subjects.md#declarations).
 
 ## Clauses
@@ -24,9 +24,10 @@ wording. The kinds are explained in [How verdicts are reached](verdicts.md), and
 CASES = """
 ## Case ids
 
-An id is a layer, followed by each option that differs from its default: `Linear:dtype-fp32:rows-33:fused`. A list is
-joined with `+`, and a switch is on if it is named. An id rebuilds its case bit for bit on any machine and in any
-release. `conformance run --case ID` runs one that no level holds.
+An id is a layer, followed by each option that differs from its default:
+`Linear:dtype-fp32:rows-33:fused`. A list is joined with `+`, and a switch is on if it is named.
+An id rebuilds its case bit for bit on any machine and in any release. `conformance run --case ID` runs one
+that no level holds.
 
 | Option | Default | Other values | Meaning | Layers |
 |---|---|---|---|---|"""

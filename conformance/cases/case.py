@@ -106,7 +106,7 @@ class Case:
     stream: str = option("default", "On a GPU: a side stream behind a slow producer, or another device "
                          "current.", "default side foreign")
     also: str = option("none", "A check that follows the program.",
-                       "none again alone isolated plain freed init misuse graphed quantizer shapes")
+                       "none again alone isolated plain freed init misuse graphed cat quantizer shapes")
 
     recipe: str = option("none", "The FP8 recipe.", "none delayed current block mx", GEMM_LAYERS)
     format: str = option("default", "`fp8_format`.", "default E4M3 HYBRID", GEMM_LAYERS)
@@ -120,6 +120,7 @@ class Case:
                          "off on no_grad", GEMM_LAYERS)
     resume: bool = option(False, "Each step runs on a new layer that has loaded the last one's state dict.",
                           layers=GEMM_LAYERS)
+    unused: bool = option(False, "A returned bias or norm output gets no gradient.", layers=GEMM_LAYERS)
     inside: bool = option(False, "The FP8 region opens inside the checkpoint.", layers=GEMM_LAYERS)
 
     ranks: int = option(0, "The world size: 1, 2 or 3. With 0, the case runs in its caller.", layers=CLASSES)

@@ -79,6 +79,8 @@ def hand_off(layer: str) -> Iterator[Case]:
         grid(data="integers", delay="each", graph="tied"),
         grid(delay="each", pieces="equal"),
         grid(pieces="uneven", update="rebound"),
+        grid(bias="returned", unused=True),
+        grid(ln_out="on", unused=True),
         grid(autocast="on", evaluate="no_grad"),
     )
 
@@ -125,6 +127,7 @@ def scenarios(layer: str) -> Iterator[Case]:
         grid(also=["misuse", "freed", "isolated"], fused=True),
         grid(also="misuse", fused=True, splits_as="tensor"),
         grid(also="init", zero_centered=True),
+        grid(also="cat", pieces="equal"),
         grid(also="alone", rows=300, width=[136], dtype=["bf16", "fp32"]),
         grid(also=["freed", "plain"], delay="each"),
         grid(also="plain", recompute="checkpoint"),

@@ -80,6 +80,10 @@ RULES: list[tuple[Callable[[Case], object], str]] = [
         ),
         "repeat needs one plain call on contiguous tensors",
     ),
+    (
+        lambda c: c.unused and (c.recompute == "reentrant" or (c.bias != "returned" and c.ln_out == "off")),
+        "unused needs something returned, and no reentrant checkpoint, which would give it zeros",
+    ),
     (lambda c: c.repeat > 1 and c.bias == "returned", "a returned bias has no rows to repeat"),
     (lambda c: "vast" in (c.x, c.dy) and sum(c.m_splits) < 2, "a vast stride needs two rows"),
     (lambda c: c.also != "none" and not _is_one_plain_call(c), "also needs one plain call"),

@@ -49,8 +49,8 @@ class Account:
             step.action == "backward_dw" and self.subject.slot.role == "weight" and not self.case.fused
         )
         if not self.waiting or (delivered and step.calls):
-            if self.subject.slot.role == "weight":
-                show = self.used and self.subject.flags != "absent"
+            if self.case.projections:
+                show = self.used and self.subject.gets_placeholder
                 self.notes.require(
                     "MG-2", f"{self.label}.{FLAG}", self.reference.flag, self.subject.flag, show
                 )

@@ -93,6 +93,7 @@ class Actor:
         for books in self.all_books:
             if type(books.parameter) is nn.Parameter:  # and not stored quantized
                 self.parameter_watch.add(books.label, books.parameter)
+                books.address = books.parameter.data_ptr()
             values = books.parameter
             if books.has_main_grad:
                 wide = self.case.main == "same" or self.dtype == torch.float64
@@ -201,7 +202,8 @@ class Actor:
     def _differentiate(self, pairs: list[tuple[Tensor, Tensor]], step: Step) -> None:
         try:
             if pairs:
-                torch.autograd.backward(*zip(*pairs, strict=True), retain_graph=step.retain)
+                roots, grads = zip(*pairs, strict=True)
+                torch.autograd.backward(roots, grads, retain_graph=step.retain)
         except Exception as error:
             if step.repeated:
                 raise Unsupported(f"a second backward is refused: {type(error).__name__}: {error}") from error
@@ -214,13 +216,13 @@ class Actor:
         output = results.outputs["output"]
         dy = self.place("grad_output", data.grad_output(call), output.dtype, layout)
         roots = [(output, dy)]
-        if "ln_out" in results.outputs:
+        if "ln_out" in results.outputs and not self.case.unused:
             ln_out = results.outputs["ln_out"]
             layout = "contiguous" if layout in ("uniform", "vast") else layout
             roots.append(
                 (ln_out, self.place("ln_out's gradient", data.grad_ln_out(call), ln_out.dtype, layout))
             )
-        for group, bias in enumerate(results.biases):
+        for group, bias in enumerate([] if self.case.unused else results.biases):
             roots.append((bias.view_as(bias), self.copy(data.grad_returned_bias(call)[group], bias.dtype)))
         if self.case.graph == "residual":
             x = results.input

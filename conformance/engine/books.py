@@ -31,12 +31,12 @@ class Books:
         is_weight = slot.role == "weight"
         self.flags = ("zero", "flag", "absent")[ordinal % 3] if case.flags == "mixed" else case.flags
         self.overwrite = ("true", "false")[ordinal % 2] if case.overwrite == "mixed" else case.overwrite
-        if not is_weight:
-            self.flags = self.overwrite = "absent"
+        if not is_weight:  # a wrapper gives every parameter the flag and a buffer, but only weights use them
+            self.flags, self.overwrite = "absent" if case.flags == "absent" else "flag", "absent"
         self.fused = is_weight and case.fused and slot.trainable
         self.delayed = case.delay != "off" and slot.role in ("weight", "bias")
-        # A weight that must not use its main_grad gets one too, to show that it is left alone.
-        self.has_main_grad = is_weight and (case.fused or case.flags != "absent")
+        self.has_main_grad = (is_weight and case.fused) or case.flags != "absent"
+        self.address: int | None = None  # where the caller put the parameter
         self.main_grad: Tensor | None = None
         self.neighbours = Watch()
         self.decoys = Watch()

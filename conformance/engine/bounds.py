@@ -123,7 +123,7 @@ class CallBounds:
             if gemm:
                 flowing = self.activation.backward(dx.closed().maybe_rounded(dtype)).maybe_rounded(dtype)
             elif case.normalization:
-                if case.ln_out != "off":
+                if case.ln_out != "off" and not case.unused:
                     dx = dx.maybe_rounded(dtype) + Sum.of(Ball.exact(data.grad_ln_out(call)))
                 flowing = dx.closed().maybe_rounded(dtype)
         if case.normalization:

@@ -57,8 +57,8 @@ def build(namespace: Any, case: Case, dtype: torch.dtype, device: str) -> nn.Mod
         module = construct(namespace, case, other, device).to(dtype)
     elif case.made == "meta":
         module = construct(namespace, case, dtype, "meta")
-        if hasattr(module, "reset_parameters"):
-            module.reset_parameters()
+        if callable(reset := getattr(module, "reset_parameters", None)):
+            reset()
         still_meta = any(parameter.is_meta for parameter in module.parameters())
         module = module.to_empty(device=device) if still_meta else module.to(device)
     else:

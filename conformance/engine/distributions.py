@@ -254,6 +254,5 @@ class Kinks(Select, Integers):
             wholes["bias1"].zero_()
 
 
-DISTRIBUTIONS: dict[str, type[Normal]] = {
-    kind.__name__.lower(): kind for kind in (Normal, *Normal.__subclasses__(), Kinks)
-}
+_KINDS: list[type[Normal]] = [Normal, *Normal.__subclasses__(), Kinks]
+DISTRIBUTIONS = {kind.__name__.lower(): kind for kind in _KINDS}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from conformance.cases.case import GROUPED
+from conformance.cases.parameters import Slot
 from conformance.cases.program import Call, Step, program
 from conformance.engine import fp8_state
 from conformance.engine.accounts import Account
@@ -119,16 +119,20 @@ class Judge:
                     state = "written" if written else "not yet written"
                     self.notes.require("DW-1", f"{first.label}'s gradient in the hook", "written", state)
 
+    def _is_returned(self, slot: Slot) -> bool:
+        return self.case.bias == "returned" and slot.whole == f"bias{len(self.case.projections) - 1}"
+
     def _trainable(self, call: Call) -> list[Books]:
-        return [books for books in self.actor.books[call.module] if books.slot.trainable]
+        """The parameters to which the call's backward owes a gradient."""
+        trainable = [books for books in self.actor.books[call.module] if books.slot.trainable]
+        return [books for books in trainable if not (self.case.unused and self._is_returned(books.slot))]
 
     def _credit(self, books: Books, call: Call) -> None:
         slot = books.slot
-        own_rows = self.case.layer in GROUPED and slot.index
-        rows = call.splits[slot.index[0]] if own_rows else sum(call.splits)  # type: ignore[index]
-        returned = slot.role == "bias" and self.case.bias == "returned"
+        group = slot.index[0] if slot.index else None
+        rows = call.splits[group] if isinstance(group, int) else sum(call.splits)
         part = self.bounds[call.index].gradients[slot.whole][slot.index]
-        self.accounts[books.label].credit(part, int(rows) + returned)
+        self.accounts[books.label].credit(part, rows + self._is_returned(slot))
 
     def _judge_input_grad(self, call: Call) -> None:
         grad = self.actor.results[call.index].input_grad
@@ -189,3 +193,6 @@ class Judge:
         self.notes.mark("MEM-1")
         for label in self.actor.watch.changed() + self.actor.parameter_watch.changed():
             self.notes.require("MEM-1", label, "unchanged", "changed")
+        for books in self.actor.all_books:
+            if books.address is not None and books.address != books.parameter.data_ptr():
+                self.notes.require("MEM-1", f"the storage of {books.label}", "the caller's", "another")

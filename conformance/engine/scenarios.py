@@ -17,7 +17,7 @@ from conformance.engine import fp8_scenarios, relations
 from conformance.engine.calls import invoke
 from conformance.engine.construction import INIT_METHODS, construct
 from conformance.engine.judge import Judge
-from conformance.engine.memory import Watch, dirty_allocator
+from conformance.engine.memory import Watch, dirty_allocator, shares_storage
 from conformance.engine.signals import blame_subject
 
 
@@ -140,6 +140,41 @@ def _without_main_grad(judge: Judge, call: Call) -> None:
     actor.close()
 
 
+def cat(judge: Judge) -> None:
+    noop_cat = getattr(judge.subject.module, "noop_cat", None)
+    if noop_cat is None:
+        return
+    whole = torch.arange(96.0, device=judge.actor.device).view(12, 8)
+    arrangements = {  # the pieces, the dimension, and whether they are adjacent
+        "rows in order": ([whole[:3], whole[3:4], whole[4:]], 0, True),
+        "rows at an offset": ([whole[2:5], whole[5:9]], 0, True),
+        "columns in order": ([whole[:, :3], whole[:, 3:]], 1, True),
+        "rows swapped": ([whole[6:], whole[:6]], 0, False),
+        "rows with a gap": ([whole[:4], whole[5:]], 0, False),
+        "a gap after the second piece": ([whole[:4], whole[4:6], whole[7:]], 0, False),
+        "other strides": ([whole[:4], whole[4:].T], 0, False),
+        "separate storages": ([whole[:4].clone(), whole[4:].clone()], 0, False),
+    }
+    for label, (views, dim, adjacent) in arrangements.items():
+        pieces = [view.detach().requires_grad_() for view in views]
+        joined, exact = noop_cat(pieces, dim), torch.cat(views, dim)
+        found = (
+            "other values"
+            if not torch.equal(joined, exact)
+            else "a view"
+            if shares_storage(joined, views[0])
+            else "a copy"
+        )
+        if judge.notes.require("CAT-2", f"noop_cat of {label}", "a view" if adjacent else "a copy", found):
+            grads = torch.autograd.grad(joined, pieces, exact + 1, allow_unused=True)
+            right = all(
+                g is not None and torch.equal(g, view + 1) for g, view in zip(grads, views, strict=True)
+            )
+            judge.notes.require(
+                "CAT-4", f"the gradients of {label}", "slices", "slices" if right else "others"
+            )
+
+
 # Each check, and the claim without which it does not apply.
 SCENARIOS: dict[str, tuple[Callable[[Judge], None], str | None]] = {
     "again": (relations.again, "deterministic"),
@@ -150,6 +185,7 @@ SCENARIOS: dict[str, tuple[Callable[[Judge], None], str | None]] = {
     "freed": (freed, None),
     "init": (init, None),
     "misuse": (misuse, None),
+    "cat": (cat, None),
     "quantizer": (fp8_scenarios.quantizer, "quantizers"),
     "shapes": (fp8_scenarios.shapes, None),
 }

@@ -73,7 +73,7 @@ def from_module(name: str, module: Any) -> Subject:
     for key, value in declared.items():
         if key not in DECLARATIONS:
             raise UsageError(f"{where} has the unknown key {key!r}; the keys are {', '.join(DECLARATIONS)}")
-        if not isinstance(value, DECLARATIONS[key]) or (key == "multiple" and value < 1):
+        if not isinstance(value, DECLARATIONS[key]) or (key == "multiple" and declared[key] < 1):
             raise UsageError(f"{where}: {value!r} is not a valid value for {key!r}")
     for claim in declared.get("claims", ()):
         if claim not in CLAIMS:
