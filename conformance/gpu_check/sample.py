@@ -35,11 +35,11 @@ def items() -> Iterator[Item]:
                 run = functools.partial(_dense, dtype, path, shape)
                 yield Item(f"GEMM {' x '.join(map(str, shape))}, {label}", run, cores)
             yield Item(f"grouped GEMM, {label}", functools.partial(_grouped, dtype, path), cores)
-        for shape in ((300, 72), (45, 1031), (80, 4096), (3, 65536)):
-            yield Item(f"norms {shape[0]} x {shape[1]}, {name}", functools.partial(_norms, dtype, *shape))
+        for rows, width in ((300, 72), (45, 1031), (80, 4096), (3, 65536)):
+            yield Item(f"norms {rows} x {width}, {name}", functools.partial(_norms, dtype, rows, width))
         for kind in ("sreglu", "gelu", "clamped_swiglu"):
-            run = functools.partial(_activation, dtype, kind)
-            yield Item(f"{kind}, {name}", run, approximate=kind != "sreglu")
+            passes = functools.partial(_activation, dtype, kind)
+            yield Item(f"{kind}, {name}", passes, approximate=kind != "sreglu")
         yield Item(f"copies and bias gradient, {name}", functools.partial(_copies, dtype))
         yield Item(f"fused FP8 cast and scale update, {name}", functools.partial(_fused_cast, dtype))
     for recipe in RECIPES:

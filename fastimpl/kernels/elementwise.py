@@ -56,7 +56,9 @@ def copy_many(dsts: Sequence[Tensor], srcs: Sequence[Tensor], add: bool = False)
     """`copy` for each pair of contiguous float tensors, in one launch for each time that a dst occurs."""
     if not dsts:
         return
-    pairs, later, seen = [], [], set()
+    pairs: list[tuple[Tensor, Tensor]] = []
+    later: list[tuple[Tensor, Tensor]] = []
+    seen = set()
     for dst, src in zip(dsts, srcs, strict=True):
         if dst.numel():
             address = dst.data_ptr()

@@ -7,12 +7,12 @@ begins at its `groups.padded_start`, and zeros follow it up to the next multiple
 import functools
 import struct
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastimpl.kernels import gemm_pipeline, gemm_wgrad
+from fastimpl.kernels.fp8_operand import Operand
 from fastimpl.kernels.gemm_plan import Launched, Plan
 from fastimpl.kernels.gemm_problem import (
     Layout,
@@ -50,24 +50,6 @@ def _kernels(name: str, shared_bytes: int) -> dict[torch.dtype, Kernel]:
 
 _WGMMA = _kernels("gemm_fp8_wgmma", gemm_pipeline.SHARED_BYTES)
 _WIDEN = _kernels("gemm_fp8_widen", _WIDEN_SHARED_BYTES)
-
-
-class Operand(NamedTuple):
-    """FP8 values [R, K], with rows on multiples of 16 bytes, and what to multiply them by.
-
-    | block      | scale_inv, with any strides and any padding |
-    |------------|---------------------------------------------|
-    | None       | fp32, one for each group                    |
-    | (1, 128)   | fp32 [R, K / 128]                           |
-    | (128, 128) | fp32 [R / 128, K / 128]                     |
-    | (1, 32)    | uint8 E8M0 [R, K / 32]                      |
-
-    Only a gradient may be E5M2. Weights have one such matrix, and one set of scales, for each group.
-    """
-
-    data: PerGroup
-    scale_inv: PerGroup
-    block: tuple[int, int] | None = None
 
 
 def fprop(

@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(512, 1)
     commit_copies();
   };
 
-  stage_for_block(Row<const T>(gamma + left, width), gammas);
+  if (rows) stage_for_block(Row<const T>(gamma + left, width), gammas);
   Values<T> dgamma[kSteps] = {}, dbeta[kSteps] = {};
   TeamSum team_sum;
   const int rounds = ceil_div(rows, blockDim.y);

@@ -12,11 +12,9 @@ import torch
 from torch import Tensor
 
 from fastimpl.kernels import elementwise, pack
+from fastimpl.kernels.fp8_operand import MX, PER_LINE, PER_TILE, Block, Operand
 from fastimpl.kernels.groups import PerGroup, Splits, Tables, pack_per_group
 from fastimpl.kernels.pack import PACK_BYTES, ceil_div, round_up
-
-Block = tuple[int, int] | None
-PER_LINE, PER_TILE, MX = (1, 128), (128, 128), (1, 32)
 
 # As in quantize.cu and scale_update.cu.
 _TILE, _THREADS, _UPDATE_THREADS = 128, 256, 128
@@ -34,20 +32,9 @@ _TRANSPOSE = pack.kernel("quantize.cu", "transpose_bytes<>")
 _UPDATE = pack.kernel("scale_update.cu", "update_scales<>")
 
 
-class Operand(NamedTuple):
-    """FP8 bytes whose last dimension is the one that a GEMM sums over, with their inverse scales.
-
-    Block scales are indexed [line, block] (or [tile, tile]) and may be padded beyond that with zeros.
-    """
-
-    data: Tensor
-    scale_inv: Tensor
-    block: Block
-
-
 class Quantized(NamedTuple):
-    rowwise: Operand | None
-    columnwise: Operand | None
+    rowwise: Operand[Tensor] | None
+    columnwise: Operand[Tensor] | None
 
 
 class Quantizer(NamedTuple):
@@ -124,9 +111,9 @@ class _Matrices:
         data, scales, block = operand
         self.tables.buffers.append(scales)
         if block is None:
-            strides, extents = (0, 0, _group_stride(scales)), (0, 0)
+            strides, extents = [0, 0, _group_stride(scales)], (0, 0)
         else:
-            strides = (*scales.stride()[-2:], scales.stride(0) if self.leading else 0)
+            strides = [*scales.stride()[-2:], scales.stride(0) if self.leading else 0]
             extents = scales.shape[-2], scales.shape[-1]
         group_stride = data.stride(0) if self.leading else 0
         return _pack_form(

@@ -24,6 +24,7 @@ class Packer:
             [position for position, role in enumerate(self._roles) if role is wanted]
             for wanted in (Role.TENSOR, Role.NULL, Role.STRUCT, Role.TENSOR_MAP)
         )
+        self._sizes = [parameter.size for parameter in signature.parameters]
         layout, offsets = "<", []
         for parameter, role in zip(signature.parameters, self._roles, strict=True):
             offsets.append(struct.calcsize(layout))
@@ -45,7 +46,10 @@ class Packer:
         for position in self._nulls:
             values[position] = 0
         for position in self._structs:
-            values[position] = self._signature.convert(position, Role.STRUCT, values[position]).tobytes()
+            data = values[position]
+            values[position] = data = data if isinstance(data, bytes) else data.tobytes()
+            if len(data) != self._sizes[position]:
+                self._signature.convert(position, Role.STRUCT, data)  # words the error
         for position in self._maps:
             if values[position].tensor.get_device() != device:
                 raise self._wrong_device(position, values[position].tensor.device, device)
