@@ -61,9 +61,9 @@ class Ended:
         return outcomes
 
 
-def finish(process, folder):
+def finish(process, folder, patience=PATIENCE):
     try:
-        out, err = process.communicate(timeout=PATIENCE)
+        out, err = process.communicate(timeout=patience)
     finally:
         process.kill()
     return Ended(process.returncode, out, err, folder)

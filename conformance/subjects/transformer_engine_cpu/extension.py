@@ -72,13 +72,13 @@ cuda = _Cuda()
 
 
 def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compile` for the bias and GELU formulas: fp32 inside and one rounding, as a fused kernel has."""
+    """`torch.compile` for its formulas, such as GELU: fp32 inside and one rounding, as a fused kernel has."""
 
     @functools.wraps(function)
-    def fused(*tensors: torch.Tensor) -> Any:
-        results = function(*(tensor.float() for tensor in tensors))
+    def fused(first: torch.Tensor, *rest: Any) -> Any:
+        results = function(*(a.float() if isinstance(a, torch.Tensor) else a for a in (first, *rest)))
         if isinstance(results, tuple):
-            return tuple(result.to(tensors[0].dtype) for result in results)
-        return results.to(tensors[0].dtype)
+            return tuple(result.to(first.dtype) for result in results)
+        return results.to(first.dtype)
 
     return fused

@@ -91,7 +91,7 @@ def locate() -> None:
 
 def import_layers() -> tuple[str, ModuleType]:
     """Transformer Engine's version, and the module that holds its layers."""
-    if PACKAGE in sys.modules:
+    if sys.modules.get(PACKAGE) is not None:
         raise UsageError("transformer_engine_cpu needs a process that has not imported transformer_engine")
     locate()
     os.environ.update(ENVIRONMENT)

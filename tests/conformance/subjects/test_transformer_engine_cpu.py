@@ -1,0 +1,126 @@
+"""Transformer Engine's real layers: what the suite finds in them, and where the reference agrees."""
+
+import importlib
+import multiprocessing
+import os
+import re
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+from conformance import expectations, subjects
+from conformance.errors import UsageError
+from tests.peers import peer_folder
+from tests.refimpl.builders import GEMM_LAYERS, LAYERS
+from tests.runner.harness import ROOT, case_options, finish, start
+
+PAGE = ROOT / "docs" / "upstream-faults.md"
+FAULTS = {
+    "BUG-1": ("Linear:frozen-weight", "GRAD-1"),
+    "BUG-2": ("Linear:data-integers:delay-each:micro-2", "DW-3"),
+    "BUG-3": ("Linear:pieces-equal:delay-each", "VAL-3"),
+    "BUG-4": ("Linear:pieces-equal:fused", "RUN-1"),
+    "BUG-5": ("GroupedLinear:frozen-first", "GRAD-1"),
+    "BUG-7": ("LayerNormMLP:norm-RMSNorm:frozen-input+gamma", "RUN-1"),
+    "BUG-8": ("LayerNormLinear:ln_out-gathered", "VAL-2"),
+    "BUG-15": ("Linear:data-integers:fused:flags-zero:micro-2:embedding-apart", "MG-8"),
+    "BUG-16": ("Linear:delay-each:frozen-bias", "GRAD-2"),
+    "BUG-17": ("Linear:delay-each:made-copied", "RUN-1"),
+    "BUG-18": ("Linear:bias-returned:recompute-reentrant", "API-8"),
+}
+
+
+@pytest.fixture(scope="module")
+def peers(missing):
+    """The setting that chooses the pinned release, whatever else is installed."""
+    return {"LAYER_CONFORMANCE_PEERS": str(peer_folder("transformer-engine", missing).parent)}
+
+
+def run(folder, peers, *arguments):
+    arguments = ("run", "transformer_engine_cpu", "--workers", 1, "--out", folder / "out", *arguments)
+    process = start("conformance", folder, *arguments, env=peers)
+    return finish(process, folder / "out", patience=900)
+
+
+def bug(reason):
+    return reason.partition(":")[0]
+
+
+def test_the_quick_level_passes_with_the_known_failures_and_meets_each(tmp_path, peers):
+    ended = run(tmp_path, peers, "--expect", "transformer_engine")
+    assert ended.status == 0, ended.out + ended.err
+    header, records = ended.run.header, ended.run.records
+    assert "control flow on stand-in kernels" in header.note
+    met = {(name, clause) for record in records for name in record.expected for clause in record.clauses}
+    assert {bug(e.reason) for e in header.expectations if (e.name, e.clause) in met} == set(FAULTS)
+    assert {record.layer for record in records if record.outcome == "pass"} == set(LAYERS)
+
+
+def test_each_fault_is_reported_without_them(tmp_path, peers):
+    ended = run(tmp_path, peers, *case_options(case for case, _ in FAULTS.values()))
+    assert ended.status == 1
+    broken = {(record.case, clause) for record in ended.run.records for clause in record.clauses}
+    assert broken >= set(FAULTS.values())
+
+
+def test_every_known_failure_has_its_reproducer():
+    known = {bug(entry.reason) for entry in expectations.load("transformer_engine")}
+    assert known == set(re.findall(r"^### (BUG-\d+)", PAGE.read_text(), re.MULTILINE)) == set(FAULTS)
+
+
+def test_it_says_how_to_install_it(monkeypatch, tmp_path):
+    monkeypatch.setenv("LAYER_CONFORMANCE_PEERS", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "transformer_engine", None)
+    with pytest.raises(UsageError, match="make peers"):
+        subjects.load("transformer_engine_cpu")
+
+
+def call(environment, check, *arguments):
+    os.environ.update(environment)
+    return getattr(importlib.import_module("tests.conformance.subjects.beside_upstream"), check)(*arguments)
+
+
+@pytest.fixture(scope="module")
+def beside_upstream(peers):
+    """Runs a function of `beside_upstream.py` in another process, since the subject patches imports."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        yield lambda *arguments: process.submit(call, peers, *arguments).result(timeout=600)
+
+
+def test_the_reproducers(beside_upstream):
+    assert beside_upstream("run_page", PAGE.read_text()) > len(FAULTS)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *((kind, {}) for kind in LAYERS),
+        ("Linear", {"parameters_split": {"q": 12, "k": 4}}),
+        ("LayerNormLinear", {"normalization": "RMSNorm", "bias": False}),
+        ("LayerNormMLP", {"activation": "swiglu"}),
+        ("GroupedLinear", {"single_grouped_weight": True}),
+        ("GroupedLinear", {"single_grouped_weight": True, "single_grouped_bias": True}),
+    ],
+)
+def test_state_dicts_load_between_all_three(beside_upstream, kind, options):
+    beside_upstream("state_dicts_load_every_way", kind, options)
+
+
+def test_positional_arguments_and_defaults_are_its_own(beside_upstream):
+    beside_upstream("positional_arguments_agree")
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "margin", "length"), [("max", 0, 3), ("most_recent", 0, 3), ("max", 2, 1)]
+)
+def test_the_reference_updates_scales_as_its_python_update_does(beside_upstream, algorithm, margin, length):
+    beside_upstream("scale_update_agrees", algorithm, margin, length)
+
+
+@pytest.mark.parametrize("kind", GEMM_LAYERS)
+@pytest.mark.parametrize(
+    ("recipe", "options"), [("DelayedScaling", {"amax_history_len": 3}), ("Float8CurrentScaling", {})]
+)
+def test_the_reference_follows_its_fp8_control_flow(beside_upstream, kind, recipe, options):
+    beside_upstream("fp8_control_flow_agrees", kind, recipe, options)
