@@ -55,7 +55,7 @@ def pack(run: Run, causes: list[Cause], evidence: Callable[[Record], str]) -> st
     data = {
         "pool": list(pool),
         "rows": rows,
-        "titles": {clause: printable(title) for clause, title in run.header.clauses.items()},
+        "titles": {clause: printable(title.replace("`", "")) for clause, title in run.header.clauses.items()},
         "simulated": sorted(
             {r.device for r in run.records if r.simulated}
             | {d.name for d in run.header.devices if d.simulated}

@@ -14,6 +14,7 @@ from conformance.results import BAD_OUTCOMES, Run
 _VERBS = {"error": "Raised an exception", "crash": "Crashed", "timeout": "Timed out", "fail": "Failed"}
 _NUMBER = re.compile(r"0x[0-9a-f]+|-?\d+(\.\d+)?(e[-+]?\d+)?")
 _BRACKETED = re.compile(r"\[[#, ]*\]|\([#, x]*\)")
+_PLACE = re.compile(r" \(in \S+, \S+:\d+\)$")  # copied code raises one error from several files
 
 Key = tuple[bool, str, str]  # known, the clause, and the kind of tensor or of exception
 
@@ -45,7 +46,7 @@ class Cause:
 
     @property
     def symptom(self) -> str:
-        if self.finding is None:
+        if self.finding is None or (self.clause == "RUN-1" and self.smallest.message):
             return first_line(self.smallest.message)
         return first_line(f"{self.finding.tensor}: {self.finding.pattern or self.finding.message}")
 
@@ -67,8 +68,11 @@ class Cause:
     def shared_options(self) -> list[str]:
         """The parts of the case id that every case has: usually what triggers the bug."""
         options = [case.split(":")[1:] for case in {record.case for record in self.records}]
-        shared = set.intersection(*map(set, options)) if len(options) > 1 else set()
-        return sorted(shared)
+        if len(options) < 2:
+            return []
+        shared = set.intersection(*map(set, options))
+        axes = set.intersection(*({part.partition("-")[0] for part in parts} for parts in options))
+        return sorted(shared | {f"{axis}-*" for axis in axes - {part.partition("-")[0] for part in shared}})
 
 
 def layer_of(record: Record) -> str:
@@ -81,13 +85,25 @@ def group(run: Run, records: Iterable[Record] | None = None) -> list[Cause]:
     for record in run.records if records is None else records:
         if record.outcome in (*BAD_OUTCOMES, "known"):
             groups[_key(run, record)].append(record)
+    # Different tensors that break one clause, and look alike in doing so, are one bug too.
+    alike: dict[Key, Key] = {}
+    for key in sorted(groups):
+        finding = _first_finding(run, min(groups[key], key=_simplicity))
+        if finding and finding.pattern:
+            first = alike.setdefault((*key[:2], _NUMBER.sub("#", finding.pattern)), key)
+            if first != key:
+                groups[first] += groups.pop(key)
     causes = [_cause(run, key, members) for key, members in groups.items()]
     return sorted(causes, key=lambda cause: (cause.known, -len(cause.records), cause.key))
 
 
+def _simplicity(record: Record) -> tuple[int, int, str, str]:
+    return record.size, len(record.case), record.case, record.device
+
+
 def _cause(run: Run, key: Key, records: list[Record]) -> Cause:
     known, clause, _ = key
-    records.sort(key=lambda record: (record.size, len(record.case), record.case, record.device))
+    records.sort(key=_simplicity)
     excuses = (entry for record in records for entry in run.excuses(record)) if known else ()
     return Cause(
         key,
@@ -113,7 +129,7 @@ def _key(run: Run, record: Record) -> Key:
     clause = finding.clause if finding else next(iter(_charged(run, record)), "")
     if finding and not (clause == "RUN-1" and record.message):
         return known, clause, _role(finding.tensor)
-    gist = _BRACKETED.sub("#", _NUMBER.sub("#", first_line(record.message, 400)))
+    gist = _BRACKETED.sub("#", _NUMBER.sub("#", _PLACE.sub("", first_line(record.message, 400))))
     return known, clause, f"{record.outcome} {gist[:120]}"
 
 

@@ -36,6 +36,12 @@ def percent(share: float) -> str:
     return "under 1%" if 0 < share < 0.005 else f"{share:.0%}"
 
 
+def prose(text: str) -> Markup:
+    """A clause's words, in which backticks mark code."""
+    parts = enumerate(printable(text).split("`"))
+    return Markup().join(Markup("<code>%s</code>") % part if index % 2 else part for index, part in parts)
+
+
 def _finalize(value: Any) -> Any:
     return printable(value) if type(value) is str else value
 
@@ -51,7 +57,7 @@ def environment() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    env.filters.update(count=count, percent=percent, number="{:,}".format, first_line=first_line)
+    env.filters.update(count=count, percent=percent, number="{:,}".format, first_line=first_line, prose=prose)
     env.globals["contract"] = CLAUSES
     return env
 

@@ -4,8 +4,8 @@ import json
 import random
 import shlex
 import shutil
-import statistics
 
+import psutil
 import pytest
 
 from conformance.assessment import repeat_command
@@ -183,9 +183,14 @@ def test_fifty_thousand_records(visit, tmp_path):
 
 @pytest.mark.soak
 def test_time_to_open_fifty_thousand_records(visit, tmp_path):
+    def browser_seconds():
+        return sum(sum(child.cpu_times()[:4]) for child in psutil.Process().children(recursive=True))
+
     write_reports(large_run(), tmp_path)
-    times = [visit(tmp_path / "index.html").evaluate("performance.now()") / 1000 for _ in range(3)]
-    print(
-        f"\n{(tmp_path / 'index.html').stat().st_size / 1e6:.1f} MB, open in {statistics.median(times):.2f} s"
-    )
-    assert visit(tmp_path / "index.html").locator("#list a").count()
+    print(f"\n{(tmp_path / 'index.html').stat().st_size / 1e6:.1f} MB")
+    for _ in range(4):
+        before = browser_seconds()
+        page = visit(tmp_path / "index.html")
+        wall = page.evaluate("performance.now()") / 1000
+        print(f"open in {wall:.2f} s, with {browser_seconds() - before:.2f} s of CPU in the browser")
+        assert page.locator("#list a").count()

@@ -120,3 +120,15 @@ def test_attachments_appear_when_they_lie_beside_the_run(tmp_path):
     text = page()
     assert "bench.json: format 2 is newer" in text
     assert "faults.json: faults.0" in text
+
+
+def test_tensors_that_go_wrong_alike_are_one_cause():
+    records = [
+        failing(f"Linear:delay-{when}:fused", "MG-1", tensor)
+        for when, tensor in (("each", "weight.grad"), ("end", "bias.grad"))
+    ]
+    assert len(group(make_run(records))) == 2
+    for record in records:
+        record.findings[0].pattern = "overwritten instead of added"
+    (cause,) = group(make_run(records))
+    assert cause.shared_options == ["delay-*", "fused"]
