@@ -5,17 +5,30 @@ Each `maybe_rounded` here is a rounding that the contract permits. There are no 
 
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from conformance.cases.case import MLP
-from conformance.cases.parameters import TUNED_ACTIVATION
+from conformance.cases.case import MLP, Case
 from conformance.cases.program import Call
 from conformance.engine.balls import Ball, Sum
-from conformance.engine.data import Data
 from conformance.engine.fp8_bounds import Operand, Quantization
 from conformance.engine.stages import Activation, Norm
+
+
+class Operands(Protocol):
+    """What a call is given, in float64: a case's `Data`, or the tensors of a live call."""
+
+    case: Case
+    dtype: torch.dtype
+    activation_params: dict[str, float]
+
+    def parameters(self, module: int, epoch: int) -> dict[str, Tensor]: ...
+    def input(self, call: Call) -> Tensor: ...
+    def grad_output(self, call: Call) -> Tensor: ...
+    def grad_ln_out(self, call: Call) -> Tensor: ...
+    def grad_returned_bias(self, call: Call) -> Tensor: ...
 
 
 class Projection:
@@ -84,7 +97,7 @@ class Fp8Projection(Projection):
 class CallBounds:
     """`outputs` is keyed like a call's results, and `gradients` by "input" and the whole parameters."""
 
-    def __init__(self, data: Data, call: Call, tf32: bool, fp8: Quantization | None = None) -> None:
+    def __init__(self, data: Operands, call: Call, tf32: bool, fp8: Quantization | None = None) -> None:
         self.data, self.call = data, call
         case, dtype = data.case, data.dtype
         wholes = data.parameters(call.module, call.epoch)
@@ -99,8 +112,7 @@ class CallBounds:
         for gemm in range(len(case.projections)):
             if gemm:
                 z = self.outputs["output"].closed().maybe_rounded(dtype)
-                params = TUNED_ACTIVATION if case.tuned else {}
-                self.activation = Activation(z, case.activation, case.gated, params, dtype)
+                self.activation = Activation(z, case.activation, case.gated, data.activation_params, dtype)
                 flowing = self.activation.output.maybe_rounded(dtype)
             returned = case.bias == "returned" and gemm == len(case.projections) - 1
             bias = None if returned else wholes.get(f"bias{gemm}")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from conformance.cases.case import Case
-from conformance.cases.parameters import whole_shapes
+from conformance.cases.parameters import TUNED_ACTIVATION, whole_shapes
 from conformance.cases.program import Call
 from conformance.engine.bitstream import Shape, Stream
 from conformance.engine.distributions import DISTRIBUTIONS
@@ -34,6 +34,7 @@ class Data:
         self.case = case
         self.device = device
         self.dtype = DTYPES[case.dtype]
+        self.activation_params = TUNED_ACTIVATION if case.tuned else {}
         self._source = DISTRIBUTIONS[case.data](case)
         self._made: dict[str, Any] = {}
 

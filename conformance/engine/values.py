@@ -95,7 +95,7 @@ class Values:
             )
             clause = due.by_pattern.get(pattern, due.clause)
             where = patterns.wrong_map(wrong, due.splits)
-            message = _worst(observed, allowed, wrong)
+            message = worst_element(observed, allowed, wrong)
             notes.add(Finding(clause, allowed.kind, notes.step, name, message, pattern, where))
         elif self.statistical and observed.ndim > 1:
             self._judge_noise(name, observed, allowed)
@@ -116,7 +116,7 @@ class Values:
             self.notes.add(Finding("VAL-6", "statistical", self.notes.step, name, message, pattern))
 
 
-def _worst(observed: Tensor, allowed: Allowed, wrong: Tensor) -> str:
+def worst_element(observed: Tensor, allowed: Allowed, wrong: Tensor) -> str:
     miss = (observed - allowed.exact).abs().nan_to_num(torch.inf).masked_fill(~wrong, -1)
     at = tuple(int(index) for index in torch.unravel_index(miss.argmax(), miss.shape))
     low, high = float(allowed.low[at]), float(allowed.high[at])
