@@ -51,9 +51,6 @@ class _Rank:
 
     @classmethod
     def start(cls, number: int, folder: Path) -> "_Rank":
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        environment = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-        environment |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         log = folder / f"rank{number}.log"
         ours, theirs = socket.socketpair()
         with theirs, log.open("ab") as output:
@@ -63,7 +60,7 @@ class _Rank:
                 stdin=subprocess.PIPE,  # never written: its end tells the rank that we are gone
                 stdout=output,
                 stderr=output,
-                env=environment,
+                env=_environment(),
             )
         return cls(number, process, Connection(ours.detach()), log)
 
@@ -166,11 +163,12 @@ class Pool:
     def _call(
         self, ranks: Sequence[_Rank], function: Callable[..., Any], args: tuple[Any, ...], timeout: float
     ) -> list[Any]:
-        job = pickle.dumps((function, args))
+        # A rank outlives changes to our surroundings, so they travel with each job.
+        job = os.getcwd(), sys.path, _environment(), pickle.dumps((function, args))
         for rank in ranks:
             os.truncate(rank.log, 0)
             with contextlib.suppress(OSError):  # a dead rank shows below
-                rank.connection.send_bytes(pickle.dumps((rank.number, os.getcwd(), sys.path, job)))
+                rank.connection.send_bytes(pickle.dumps((rank.number, *job)))
         waiting = {rank.connection: rank for rank in ranks}
         results: dict[int, Any] = {}
         failures: dict[int, tuple[Outcome, str]] = {}
@@ -197,6 +195,12 @@ class Pool:
     def _abandon(self, outcome: Outcome, message: str) -> RankFailure:
         self.close()
         return RankFailure(outcome, message)
+
+
+def _environment() -> dict[str, str]:
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    ours = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    return {"OMP_NUM_THREADS": "1", **os.environ, **ours, "PYTHONPATH": os.pathsep.join(sys.path)}
 
 
 def _configured_timeout() -> float:

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from conformance.engine.signals import Unsupported
 
 _number = 0
+_inherited: set[str] = set()
 
 
 def serve(descriptor: int) -> None:
@@ -41,7 +42,8 @@ def _exit_with_parent() -> None:
 def _answer(request: bytes) -> bytes:
     global _number
     try:
-        _number, folder, sys.path[:], job = pickle.loads(request)
+        _number, folder, sys.path[:], environment, job = pickle.loads(request)
+        _adopt(environment)
         os.chdir(folder)
         function, args = pickle.loads(job)
         return pickle.dumps(("pass", function(*args)))
@@ -49,6 +51,15 @@ def _answer(request: bytes) -> bytes:
         return pickle.dumps(("unsupported", str(error) or type(error).__name__))
     except (Exception, SystemExit) as error:
         return pickle.dumps(("error", _describe(error)))
+
+
+def _adopt(environment: dict[str, str]) -> None:
+    """Follows the parent's variables, and keeps those that a subject has set here."""
+    for name in _inherited - environment.keys():
+        os.environ.pop(name, None)
+    os.environ.update(environment)
+    _inherited.clear()
+    _inherited.update(environment)
 
 
 def _describe(error: BaseException) -> str:

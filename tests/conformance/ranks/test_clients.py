@@ -16,7 +16,7 @@ from torch import nn
 import refimpl
 from conformance import subjects
 from conformance.engine.bitstream import Stream
-from conformance.ranks.pool import POOL
+from conformance.ranks.pool import POOL, Pool
 
 RANKS, STEPS, MICROBATCHES, TOKENS, WIDTH = 2, 3, 2, 6, 8
 PEERS = Path(os.environ.get("LAYER_CONFORMANCE_PEERS") or Path(__file__).parents[3] / ".peers")
@@ -131,9 +131,17 @@ def train_in_megatron(name, overlap):
             parallel_state.destroy_model_parallel()
 
 
-@pytest.mark.parametrize("overlap", [True, False])
-def test_training_inside_megatron_with_a_tied_embedding(name, overlap, missing):
+@pytest.fixture(scope="module")
+def megatron_pool(missing):
+    """Processes of its own, because importing Megatron changes torch's settings."""
     if not (PEERS / "megatron-core").is_dir():
         missing("megatron-core, from `make peers`")
-    histories = POOL.run(RANKS, train_in_megatron, name, overlap)
+    pool = Pool()
+    yield pool
+    pool.close()
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+def test_training_inside_megatron_with_a_tied_embedding(name, overlap, megatron_pool):
+    histories = megatron_pool.run(RANKS, train_in_megatron, name, overlap)
     torch.testing.assert_close(histories, [reference()] * RANKS, rtol=0, atol=0)

@@ -69,6 +69,14 @@ def test_processes_and_groups_are_reused():
     assert POOL.pids == pids
 
 
+def test_ranks_follow_the_environment(monkeypatch):
+    POOL.run(1, int)
+    monkeypatch.setenv("A_SETTING", "on")
+    assert POOL.run(1, os.getenv, "A_SETTING") == ["on"]
+    monkeypatch.delenv("A_SETTING")
+    assert POOL.run(1, os.getenv, "A_SETTING") == [None]
+
+
 def test_ranks_use_loopback_only():
     assert set.union(*POOL.run(2, addresses)) in ({"127.0.0.1"}, {"::1"})
 
