@@ -35,5 +35,6 @@ STORIES = {
     "decayed": "train:ac step evaluate:abc",
     "divergent": "train:ac/ab look",
     "divergent_held": "hold:a/b train:ac/bc look",
+    "divergent_stepped": "train:ac/ab look step evaluate:abc",
 }
 RANDOM_STORIES = ("random", "random_divergent")  # drawn from the case's id
