@@ -63,6 +63,7 @@ class ShardedModule(Module):
         frozen = not piece.requires_grad
         piece.requires_grad_(True).register_hook(partial(self._bypassed, index))
         piece.requires_grad_(not frozen)
+        piece.__dict__["_is_piece"] = True
         return stand_in
 
     @eager
@@ -199,6 +200,9 @@ class ShardedModule(Module):
 
     def _seat(self, parameters: Sequence[Parameter]) -> None:
         for table, name, index in self._slots:
+            seated = table.get(name)
+            if seated is not self._pieces[index] and seated is not self._stand_ins[index]:
+                raise RuntimeError(f"{self._names[index]} was replaced after sharding: copy into it instead")
             table[name] = parameters[index]
 
     # Backward
@@ -258,8 +262,6 @@ class ShardedModule(Module):
 
 
 def _shardable(module: Module) -> tuple[list[str], list[Parameter]]:
-    if any(isinstance(inner, ShardedModule) for inner in module.modules()):
-        raise ValueError("module is or holds a ShardedModule: wrappers go side by side, not in each other")
     named = dict(module.named_parameters())
     if not named:
         raise ValueError("module has no parameters to shard")
@@ -268,6 +270,8 @@ def _shardable(module: Module) -> tuple[list[str], list[Parameter]]:
     for name, parameter in named.items():
         if type(parameter) is not Parameter or parameter.is_meta:
             raise TypeError(f"{name} must be a plain Parameter with memory: not quantized, sharded or meta")
+        if hasattr(parameter, "_is_piece"):
+            raise ValueError(f"{name} is sharded already: wrappers neither nest nor share a parameter")
         kernel_dtype(f"the dtype of {name}", parameter.dtype)
         if parameter.dtype != first.dtype or parameter.device != first.device:
             raise ValueError(

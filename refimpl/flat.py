@@ -38,10 +38,6 @@ class ShardedModule(Module):
 
     def __init__(self, module: Module, group: Group = None, compute_dtype: torch.dtype | None = None) -> None:
         super().__init__()
-        if any(isinstance(inner, ShardedModule) for inner in module.modules()):
-            raise ValueError(
-                "module is or holds a ShardedModule: wrappers go side by side, not in each other"
-            )
         named = dict(module.named_parameters())
         _check_parameters(named)
         self.module = module
@@ -74,6 +70,7 @@ class ShardedModule(Module):
             trainable = piece.requires_grad
             piece.requires_grad_().register_hook(partial(self._refuse_gradient, name))
             piece.requires_grad_(trainable)
+            vars(piece)["_is_piece"] = True
 
     # The four operations
 
@@ -229,6 +226,9 @@ class ShardedModule(Module):
 
     def _install(self, parameters: Sequence[Parameter]) -> None:
         for owner, name, index in self.slots:
+            held = owner._parameters.get(name)
+            if held is not self.pieces[index] and held is not self.stand_ins[index]:
+                raise RuntimeError(f"{self.names[index]} was replaced after sharding: copy into it instead")
             owner._parameters[name] = parameters[index]
 
     def _prepare(self, action: str) -> None:
@@ -370,6 +370,8 @@ def _check_parameters(named: dict[str, Parameter]) -> None:
     for name, parameter in named.items():
         if type(parameter) is not Parameter or parameter.is_meta:
             raise TypeError(f"{name} must be a plain Parameter with memory: not quantized, sharded or meta")
+        if hasattr(parameter, "_is_piece"):
+            raise ValueError(f"{name} is sharded already: wrappers neither nest nor share a parameter")
         check_dtype(f"the dtype of {name}", parameter.dtype)
         if (parameter.dtype, parameter.device) != (first.dtype, first.device):
             raise ValueError(

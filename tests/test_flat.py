@@ -271,12 +271,21 @@ def test_what_cannot_be_sharded_is_named_and_left_whole(impl, module, error, mes
 
 def test_misuse_after_wrapping_is_refused(impl):
     wrapped = impl.ShardedModule(nn.Linear(7, 5))
-    with pytest.raises(ValueError, match="side by side"):
-        impl.ShardedModule(nn.Sequential(wrapped))
+    for other in (nn.Sequential(wrapped), nn.ParameterDict({"weight": wrapped.module.weight})):
+        with pytest.raises(ValueError, match="weight is sharded already"):
+            impl.ShardedModule(other)
     with pytest.raises(TypeError, match="cannot be copied"):
         copy.deepcopy(wrapped)
     with pytest.raises(RuntimeError, match="weight changed its shape, dtype or device"):
         train(wrapped.half())
+
+
+def test_a_replaced_parameter_is_not_silently_dropped(impl):
+    wrapped = impl.ShardedModule(nn.Linear(7, 5))
+    with wrapped.gathered():
+        wrapped.module.load_state_dict(nn.Linear(7, 5).state_dict(), assign=True)
+    with pytest.raises(RuntimeError, match="weight was replaced after sharding"):
+        train(wrapped)
 
 
 @pytest.mark.parametrize("layers", [1, 200])

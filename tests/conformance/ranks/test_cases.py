@@ -1,5 +1,6 @@
 """The multi-rank cases themselves, on our subjects, on real FSDP, and on subjects that misbehave."""
 
+import itertools
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -40,6 +41,17 @@ def test_our_subjects_pass_every_case(name, device):
     assert [(r.case, r.message or r.findings[0]) for r in records if r.outcome != "pass"] == []
     checked = {clause for record in records for clause in record.checked}
     assert checked >= {clause for clause in CLAUSES if clause.startswith(("FS-", "TP-", "API-17"))}
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(("name", "device"), [("refimpl", "cpu"), ("fastimpl", "sim:sm_80")])
+def test_our_wrappers_pass_many_random_stories(name, device):
+    subject, models = subjects.load(name), ("plain", "unfused", "fused", "split", "tied")
+    for ranks, seed in itertools.product((2, 3), range(10, 60)):
+        story = "random_divergent" if seed % 2 else "random"
+        case = parse(f"ShardedModule:seed-{seed}:ranks-{ranks}:story-{story}:model-{models[seed % 5]}")
+        record = run_case(case, subject, parse_device(device))
+        assert record.outcome == "pass", record
 
 
 @pytest.mark.parametrize(
