@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from conformance.bench.tables import Table
 
-PARTS = ("gemm", "bandwidth", "compiled", "traffic")
+PARTS = ("gemm", "bandwidth", "compiled", "traffic", "host")
 _TIMED_ON_GPU = ("gemm", "bandwidth")
 _VERDICTS = {True: "met", False: "MISSED", None: ""}
 _PIPE_WIDTH = 170
@@ -91,9 +91,11 @@ def _tables(part: str, gpu: "torch.device | None", no_compile: bool) -> Iterator
     """Each table of a part, and whether it fails the command."""
     import torch
 
-    from conformance.bench import bandwidth_suites, compiled, gemm_suites, peers, timing, traffic
+    from conformance.bench import bandwidth_suites, compiled, gemm_suites, host, peers, timing, traffic
 
-    if part not in _TIMED_ON_GPU:
+    if part == "host":
+        yield from ((table, False) for table in host.tables())
+    elif part not in _TIMED_ON_GPU:
         for table in compiled.tables() if part == "compiled" else traffic.tables():
             yield table, any(row.met is False for row in table.rows)
     elif gpu is not None:
