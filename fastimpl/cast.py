@@ -25,7 +25,8 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
 
 def as_rows(tensor: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     """A contiguous [rows, width] matrix of `dtype`."""
-    tensor = contiguous(tensor, dtype)
+    if not (tensor.dtype is dtype and tensor.is_contiguous()):
+        tensor = contiguous(tensor, dtype)
     if tensor.ndim == 2 and tensor.shape[1] == width:
         return tensor
     return tensor.view(-1, width)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastimpl.arguments import Setting
+from fastimpl.cast import as_rows
 from fastimpl.fp8_state import Fp8Call, Gemms, SlotQuantizer
 from fastimpl.kernels import elementwise, gemm_fp8, quantize
 from fastimpl.kernels.gemm import Store
@@ -25,9 +26,7 @@ if TYPE_CHECKING:
     from fastimpl.gemm_layer import GemmLayer
 
 
-def kind_of(fp8: Fp8Call | None) -> type[Projection]:
-    if fp8 is None:
-        return Projection
+def kind_of(fp8: Fp8Call) -> type[Projection]:
     if not fp8.enabled:
         return CalibratingProjection
     return Fp8Projection if getattr(fp8.recipe, "backward_override", None) is None else Fp8ForwardProjection
@@ -255,8 +254,9 @@ class Fp8Projection(Fp8ForwardProjection):
             self.fp8.updates.run(gradient=True)
         return result
 
-    def _rows(self, tensor: Any, width: int) -> Any:
-        return tensor if isinstance(tensor, Quantized) else super()._rows(tensor, width)
+    @staticmethod
+    def _rows(tensor: Any, width: int, dtype: torch.dtype) -> Any:
+        return tensor if isinstance(tensor, Quantized) else as_rows(tensor, width, dtype)
 
     def _fprop(self, x: Any, local: Any, weight: Any, bias: Any, out: Tensor | None) -> tuple[Tensor, Any]:
         if not isinstance(x, Quantized):

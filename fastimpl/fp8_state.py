@@ -94,13 +94,13 @@ class Fp8State:
 
     def begin_call(self) -> "Fp8Call | None":
         """None for a call in high precision. Nothing is changed until the call has passed its checks."""
-        return recompute.taped(self._decide) if recompute.open_tapes else self._decide()
+        if recompute.open_tapes:
+            return recompute.taped(self._decide)
+        return None if current.region is None and not self.last_call_was_fp8 else self._decide()
 
     def _decide(self) -> "Fp8Call | None":
         region = current.region
         enabled = region is not None and region.enabled
-        if region is None and not self.last_call_was_fp8:
-            return None
         delayed = region is not None and region.enabled and isinstance(region.recipe, DelayedScaling)
         if recompute.in_backward() and (delayed or enabled != self.last_call_was_fp8):
             raise RuntimeError(

@@ -1,9 +1,9 @@
 """The one autograd function behind every layer."""
 
 import abc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,8 +27,8 @@ class Call(abc.ABC):
         return _Function.apply(self, inp, *parameters)
 
     @abc.abstractmethod
-    def forward(self, inp: Tensor) -> tuple[Tensor | tuple[Tensor, ...], Any]:
-        """Returns the outputs, and what to save: tuples that hold tensors, lists of tensors and constants."""
+    def forward(self, inp: Tensor) -> tuple[Tensor | tuple[Tensor, ...], tuple[Any, ...]]:
+        """Returns the outputs, and what to save: tuples of tensors, lists of tensors and constants."""
 
     @abc.abstractmethod
     def backward(self, saved: Any, *grads: Any) -> tuple[Tensor | None, Grads]:
@@ -38,25 +38,48 @@ class Call(abc.ABC):
         """
 
 
-def _dense(tensor: Tensor) -> Tensor:
-    """Kernels count on the layout that was saved, and a saved-tensor hook only has to keep the values."""
-    return tensor if tensor.is_contiguous() else contiguous(tensor, tensor.dtype)
+class _Slot(NamedTuple):
+    """Stands for a saved tensor, or for a list of `length` tensors."""
+
+    length: int | None
+    dense: bool
 
 
-def _strip(saved: Any, tensors: list[Tensor]) -> Callable[[Iterator[Tensor]], Any]:
-    """Moves the tensors of `saved` to `tensors`, and returns the function that puts them back."""
-    if isinstance(saved, tuple):
-        parts = [_strip(part, tensors) for part in saved]
-        make = getattr(type(saved), "_make", tuple)
-        return lambda stream: make([part(stream) for part in parts])
-    if isinstance(saved, list):
-        tensors += saved
-        count, dense = len(saved), saved[0].is_contiguous()
-        return lambda stream: [_dense(t) if dense else t for t in islice(stream, count)]
-    if isinstance(saved, Tensor):
-        tensors.append(saved)
-        return (lambda stream: _dense(next(stream))) if saved.is_contiguous() else next
-    return lambda stream: saved
+_DENSE, _STRIDED = _Slot(None, True), _Slot(None, False)
+
+
+def _strip(saved: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...]:
+    """Moves the tensors of `saved` to `tensors`, and leaves slots in their places."""
+    parts = []
+    for part in saved:
+        if isinstance(part, Tensor):
+            tensors.append(part)
+            part = _DENSE if part.is_contiguous() else _STRIDED
+        elif isinstance(part, list):
+            tensors += part
+            part = _Slot(len(part), part[0].is_contiguous())
+        elif isinstance(part, tuple):
+            part = _strip(part, tensors)
+        parts.append(part)
+    return tuple.__new__(type(saved), parts)
+
+
+def _restore(stripped: tuple[Any, ...], tensors: Iterator[Tensor]) -> tuple[Any, ...]:
+    """Undoes `_strip`. Kernels count on the saved layout, which a saved-tensor hook need not keep."""
+    parts = []
+    for part in stripped:
+        if type(part) is _Slot:
+            length, dense = part
+            if length is None:
+                part = next(tensors)
+                part = contiguous(part, part.dtype) if dense and not part.is_contiguous() else part
+            else:
+                run = islice(tensors, length)
+                part = [t if not dense or t.is_contiguous() else contiguous(t, t.dtype) for t in run]
+        elif isinstance(part, tuple):
+            part = _restore(part, tensors)
+        parts.append(part)
+    return tuple.__new__(type(stripped), parts)
 
 
 def _readable(grad: Tensor | None) -> Tensor | None:
@@ -87,6 +110,10 @@ class _Function(torch.autograd.Function):
             raise RuntimeError("fastimpl's layers have no second derivative, so create_graph must be False")
         if grads[0] is None and grads[-1] is None:
             return (None,) * len(ctx.needs_input_grad)
-        call, restore, shape, dtype = ctx.state
-        dx, parameter_grads = call.backward(restore(iter(ctx.saved_tensors)), *map(_readable, grads))
-        return None, None if dx is None else shaped(contiguous(dx, dtype), shape), *parameter_grads
+        call, stripped, shape, dtype = ctx.state
+        dx, parameter_grads = call.backward(
+            _restore(stripped, iter(ctx.saved_tensors)), *map(_readable, grads)
+        )
+        if dx is not None and (dx.dtype is not dtype or dx.shape != shape):
+            dx = shaped(contiguous(dx, dtype), shape)
+        return None, dx, *parameter_grads

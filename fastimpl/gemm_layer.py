@@ -145,7 +145,8 @@ class GemmLayer(Fp8Layer):
     def _projection(
         self, site: Site, setting: Setting, needs_dx: bool, applies_bias: bool, splits: Splits | None = None
     ) -> Projection:
-        return kind_of(setting.fp8)(self, site, setting, needs_dx, applies_bias, splits)
+        kind = Projection if setting.fp8 is None else kind_of(setting.fp8)
+        return kind(self, site, setting, needs_dx, applies_bias, splits)
 
     def need_backward_dw(self) -> bool:
         return self.delay_wgrad_compute

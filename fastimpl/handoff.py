@@ -28,8 +28,7 @@ def _placeholder(device: torch.device, shape: tuple[int, ...], dtype: torch.dtyp
     if buffer is None:
         # Nobody may rely on the values, but a stray NaN would trip anomaly detection.
         buffer = _placeholders[device, shape, dtype] = zeros(shape, dtype, device)
-    # Autograd adopts a gradient that nothing else refers to, and would copy the cached tensor itself.
-    return buffer.detach()
+    return buffer
 
 
 def stores(weights: Bound, is_first_microbatch: bool | None) -> list[Store]:
@@ -102,6 +101,7 @@ def acknowledge(weights: Bound) -> list[Tensor | None]:
     """Sets the flags of fused weights, and returns what autograd gets in place of their gradients (MG-2)."""
     grads: list[Tensor | None] = []
     device = weights.device
+    form = None
     elements: dict[torch.dtype, Tensor] = {}
     weight: Any
     for weight, trainable, shape in zip(
@@ -112,7 +112,11 @@ def acknowledge(weights: Bound) -> list[Tensor | None]:
             continue
         weight.grad_added_to_main_grad = True
         if not getattr(weight, "zero_out_wgrad", False):
-            grads.append(_placeholder(device, shape, weight.dtype))
+            if (shape, weight.dtype) != form:  # Experts are alike, so one look-up serves them all.
+                form = shape, weight.dtype
+                shared = _placeholder(device, *form)
+            # Autograd adopts a gradient that nothing else refers to, and would copy the cached tensor itself.
+            grads.append(shared.detach())
             continue
         # These zeros get added to a real gradient, so they cannot be the shared buffer. Autograd neither
         # adopts nor adds into a broadcast element: the parameter ends up with storage of its own. A weight of

@@ -65,7 +65,7 @@ class _LayerNormLinearCall(Call):
 
     def forward(self, inp: Tensor) -> tuple[Tensor | tuple[Tensor, ...], Any]:
         norm, projection = self.norm, self.projection
-        shape = projection.output_shape(inp.shape[:-1])
+        shape = projection.output_shape(inp.shape)
         ln_out, x, norm_saved = norm.forward(
             inp, *norm.operands(), projection.input_rule(), self.returns_ln_out
         )

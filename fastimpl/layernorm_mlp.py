@@ -53,7 +53,7 @@ class _LayerNormMLPCall(Call):
         return quantized, dbias
 
     def forward(self, inp: Tensor) -> tuple[Tensor | tuple[Tensor, ...], Any]:
-        shape = self.fc2.output_shape(self.fc1.output_shape(inp.shape[:-1])[:-1])
+        shape = self.fc2.output_shape(self.fc1.output_shape(inp.shape))
         operands = self.norm.operands(), self.fc1.operands()
         ln_out, activated, early_saved = self._up_to_fc2(inp, *operands)
         fc2_weight, fc2_bias = self.fc2.operands()

@@ -36,8 +36,8 @@ class LinearCall(Call):
     def forward(self, inp: Tensor) -> tuple[Tensor, Any]:
         projection = self.projection
         self.inp_shape = inp.shape
-        shape = projection.output_shape(inp.shape[:-1])
-        out, self.out = _borrow(self.out), None
+        shape = projection.output_shape(self.inp_shape)
+        out, self.out = None if self.out is None else _borrow(self.out), None
         y, saved = projection.forward(inp, *projection.operands(), out)
         return shaped(y, shape), saved
 
@@ -45,7 +45,7 @@ class LinearCall(Call):
         projection = self.projection
         jobs: list[Job] = []
         main_grads = projection.find_main_grads()
-        out = _borrow(self.dgrad_out) if projection.needs_dx else None
+        out = _borrow(self.dgrad_out) if self.dgrad_out is not None and projection.needs_dx else None
         dx, parameter_grads = projection.backward(saved, grads[0], main_grads, jobs, out=out)
         self.queue.push(jobs)
         if out is not None:
@@ -54,10 +54,8 @@ class LinearCall(Call):
         return dx, parameter_grads
 
 
-def _borrow(buffer: Tensor | None) -> Tensor | None:
+def _borrow(buffer: Tensor) -> Tensor:
     """An alias of a caller's buffer that is about to be written. Graphs that saved the old values notice."""
-    if buffer is None:
-        return None
     torch.autograd.graph.increment_version(buffer)
     return buffer.detach()
 

@@ -69,7 +69,7 @@ class Norm:
             y, stats, onward = kernels.forward_quantized(
                 x, gamma, beta, self.eps, self.zero_centered, rule, keep
             )
-        return y, onward, (x, gamma, stats) if self.needs_dy else None
+        return y, onward, (x, gamma, stats) if self.needs_dy else ()
 
     def backward(self, saved: Any, *grads: Tensor | None) -> tuple[Tensor | None, Grads]:
         """`grads` come from the output's one or two users, and are added in fp32."""

@@ -75,7 +75,8 @@ class Projection:
     def needs_dy(self) -> bool:
         return self.needs_dx or self.needs_dw or self.needs_db
 
-    def output_shape(self, leading: tuple[int, ...]) -> tuple[int, ...]:
+    def output_shape(self, inp_shape: tuple[int, ...]) -> tuple[int, ...]:
+        leading = tuple(inp_shape)[:-1]  # Slicing a torch.Size is slow.
         if self.sharding is not None:
             leading = self.sharding.output_shape(leading)
         return *leading, self.out_features
@@ -86,7 +87,7 @@ class Projection:
 
     def forward(self, inp: Any, weight: Any, bias: Any, out: Tensor | None = None) -> tuple[Tensor, Any]:
         """Returns the output's rows, and what `backward` needs."""
-        x = local = self._rows(inp, self.in_features)
+        x = local = self._rows(inp, self.in_features, self.dtype)
         sharding = self.sharding
         if sharding is None or sharding.column:
             y, kept = self._fprop(x if sharding is None else sharding.gather(x), local, weight, bias, out)
@@ -119,7 +120,7 @@ class Projection:
         """
         inp, weight = saved
         sharding = self.sharding
-        rows = self._rows(grad, self.out_features)
+        rows = self._rows(grad, self.out_features, self.dtype)
         if self.needs_db and dbias is None:
             # Under sequence parallelism a row-parallel bias sees this rank's rows only, as gamma does.
             dbias = bias_grad.bias_grad(rows, self.dtype, self.splits)
@@ -206,8 +207,7 @@ class Projection:
     def fp8_output(self, out: Tensor) -> Tensor:
         return out
 
-    def _rows(self, tensor: Any, width: int) -> Any:
-        return as_rows(tensor, width, self.dtype)
+    _rows = staticmethod(as_rows)
 
     def _weight_operand(self) -> Any:
         return self.weights.operand()
@@ -230,7 +230,7 @@ class Projection:
         return gemm.dgrad(dy, weight, self.splits, out=out, checked=True)
 
     def _wgrad_operand(self, inp: Any) -> Any:
-        x = as_rows(inp, self.in_features, self.dtype)
+        x = as_rows(inp, self.in_features, self.dtype) if self.keeps_original else inp
         return self.sharding.gather(x) if self.sharding is not None and self.sharding.column else x
 
     def _wgrad(self, dy: Any, x: Any, out: Any, stores: Store | list[Store]) -> None:

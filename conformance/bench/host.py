@@ -1,6 +1,6 @@
 """Host time of forward plus backward with the kernels replaced by nothing, beside Transformer Engine's.
 
-Both sides run in one process and take turns, so they see the same machine. Our side still checks its arguments
+Both sides run in one process and take turns, so they see the same machine. Our side checks its arguments
 and builds each kernel's parameters; theirs ends where it would enter compiled code.
 """
 
@@ -19,6 +19,7 @@ import torch
 
 import fastimpl
 from conformance.bench.tables import Row, Table
+from conformance.devices import parse_device
 from fastimpl.runtime import observe_launches
 
 _PEER = "conformance.subjects.transformer_engine_cpu"
@@ -145,7 +146,8 @@ def _against_fewer_experts() -> list[Row]:
 def tables() -> list[Table]:
     note = "Median CPU microseconds, with fused accumulation and no bias."
     # The peer takes over the name `transformer_engine`, so it gets a process of its own.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    hopper = parse_device("sim:sm_90a")  # Its launches cost the host most, since they build tensor maps.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), hopper.activate) as pool:
         growth = pool.submit(_against_fewer_experts).result()
         try:
             rows, peer_note = pool.submit(_against_peer).result(), note

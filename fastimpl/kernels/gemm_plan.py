@@ -4,7 +4,6 @@ Checking a dense GEMM and choosing its kernel costs the host several times as mu
 depends only on the `form` of its tensors. So a call whose form has been seen just fills in new addresses.
 """
 
-import os
 import struct
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +11,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fastimpl.kernels.gemm_problem import Problem
-from fastimpl.runtime import Kernel, target
+from fastimpl.runtime import Kernel
+from fastimpl.runtime.targets import environment
 from fastimpl.tensor_map import TensorMap
 
 MapShape = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
@@ -65,15 +65,14 @@ _remembered: dict[Hashable, Again] = {}
 
 
 def forced_path() -> str | None:
-    return os.environ.get("FASTIMPL_GEMM")
+    return environment("FASTIMPL_GEMM")
 
 
 def form(operation: Hashable, a: Tensor, b: Tensor, c: Tensor, bias: Tensor | None) -> Hashable:
     """Everything that the checks and the plan of a dense call depend on. Kernels test C's alignment."""
-    device = a.device
     return (
-        (operation, forced_path(), target(device).arch),
-        (a.shape, a.stride(), a.dtype, device, a.data_ptr() % 16),
+        (operation, environment("FASTIMPL_GEMM"), a.is_cpu and environment("FASTIMPL_SIM_ARCH")),
+        (a.shape, a.stride(), a.dtype, a.device, a.data_ptr() % 16),
         (b.shape, b.stride(), b.dtype, b.device, b.data_ptr() % 16),
         (c.shape, c.stride(), c.dtype, c.device),
         None if bias is None else (bias.shape, bias.stride(), bias.dtype, bias.device),

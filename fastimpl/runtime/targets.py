@@ -32,6 +32,15 @@ class Target:
 _SIMULATED = {arch: Target(arch, _SIMULATED_SMS, simulated=True) for arch in _SIMULATED_ARCHS}
 
 
+def environment(name: str) -> str | None:
+    """`os.environ.get`, for each launch. That raises and catches twice if `name` is unset, which is slow."""
+    raw = getattr(os.environ, "_data", None) if os.supports_bytes_environ else None
+    if raw is None:
+        return os.environ.get(name)
+    value = raw.get(name.encode())
+    return None if value is None else value.decode(errors="replace")
+
+
 def target(device: torch.device | str) -> Target:
     """The GPU behind a CUDA device; for the CPU, the simulated GPU that FASTIMPL_SIM_ARCH names."""
     if isinstance(device, str):
@@ -46,7 +55,7 @@ def target(device: torch.device | str) -> Target:
 
 
 def simulated_target() -> Target:
-    arch = os.environ.get("FASTIMPL_SIM_ARCH") or "sm_80"
+    arch = environment("FASTIMPL_SIM_ARCH") or "sm_80"
     if arch not in _SIMULATED:
         raise ValueError(f"FASTIMPL_SIM_ARCH must be one of {', '.join(_SIMULATED)}, not {arch!r}")
     return _SIMULATED[arch]
