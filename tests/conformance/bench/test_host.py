@@ -5,6 +5,7 @@ import pytest
 import fastimpl
 from conformance.bench import host
 from fastimpl.runtime import observe_launches
+from tests.peers import peer_folder
 
 
 @pytest.fixture(autouse=True)
