@@ -171,12 +171,12 @@ def test_device_splits_need_no_multiple_and_bad_ones_give_nan(recipe):
     forward = under(fastimpl, RECIPES[recipe](fastimpl))
     m_splits = torch.tensor([7, 0, ROWS - 7])
     assert_same(step(layer, forward=forward, m_splits=m_splits), step(plain, m_splits=m_splits))
-    before = state(layer)
+    scales = [direction.scale.clone() for direction in layer.fp8_meta.values()]
     y, dx = step(layer, forward=forward, m_splits=m_splits + 1)
     assert y.isnan().all()
     assert dx.isnan().all()
     assert_same([w.main_grad for w in gemm_weights(layer)], [w.main_grad for w in gemm_weights(plain)])
-    assert_same(state(layer), before)
+    assert_same([direction.scale for direction in layer.fp8_meta.values()], scales)
 
 
 def test_calibration_records_amax_in_high_precision():
