@@ -100,6 +100,9 @@ def build(reference: Side, trial: Trial, native: Observation, precision: Precisi
         for key, value in exact.items()
         if _is_data(native.values.get(key)) and as_matrix(native.values[key]).shape == value.shape
     }
+    for (name, _), expected in tensors.items():
+        if name.endswith(".grad"):
+            expected.special.zero_()  # autograd's 0 * inf is an accident, which a subject need not repeat
     return Model(native, tensors)
 
 

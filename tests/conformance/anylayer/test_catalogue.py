@@ -74,5 +74,4 @@ def test_many_seeds():
     )
     print(f"Caught: {faults - len(missed)} of {faults}; allclose {usual[1]}. Missed: {missed}")
     assert not alarms
-    # Truncation moves a result by a third of a unit in the last place, which a deep op's noise can hide.
-    assert all(title.startswith("truncates") for _, title, _, _ in missed)
+    assert not missed

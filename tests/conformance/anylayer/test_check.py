@@ -226,6 +226,11 @@ class TestArgumentsAndResults:
         assert check(lambda x: x.float().square().half(), torch.square, x)
         assert not check(lambda x: x.square().sum(-1).sqrt(), lambda x: x.float().norm(dim=-1).half(), x)
 
+    def test_nan_is_due_in_an_output_but_not_in_a_gradient(self):
+        x = torch.tensor([[3.0, 4.0], [0.0, 0.0], [1.0, 2.0]], requires_grad=True)
+        assert check(lambda x: x.norm(dim=-1), lambda x: x.square().sum(-1).sqrt(), x)
+        assert "where nan is due" in str(check(lambda x: (x / x).nan_to_num(), lambda x: x / x, x))
+
     def test_either_side_of_a_tie_or_a_corner(self):
         x = (randn(40, 6, grad=False).round() + 0.5).mul(2).requires_grad_()
         assert check(lambda x: x.max(-1).values, lambda x: x.amax(-1), x)
