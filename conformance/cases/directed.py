@@ -74,6 +74,7 @@ def hand_off(layer: str) -> Iterator[Case]:
         grid(**exact, pieces="uneven", flags="mixed", micro=2),
         grid(**exact, single=["weight", "both"], first="once", micro=2, rows=24),
         grid(**exact, autocast="on"),
+        grid(**exact, first="once", micro=2, rows=7, width=22, out=13),
         grid(data="integers", flags="flag", first="once", micro=2),
         grid(data="integers", delay=["each", "end"], micro=2),
         grid(data="integers", delay="each", graph="tied"),
@@ -116,6 +117,8 @@ def numerics(layer: str) -> Iterator[Case]:
         grid(data=["integers", "positive"], rows=2100, width=16, out=16),
         grid(data="integers", rows=8, width=1096, out=16),
         grid(graph="residual", out=64),
+        grid(dims=3, x="transposed", dy="transposed"),
+        grid(rows=40, width=16, out=16, schedule="fifo"),  # two calls of one shape are in flight
         grid(splits=tuple(expert * 7 % 5 for expert in range(35)), width=8, out=8, splits_as="tensor"),
     )
 
@@ -130,6 +133,9 @@ def scenarios(layer: str) -> Iterator[Case]:
         grid(also="cat", pieces="equal"),
         grid(also="alone", rows=300, width=[136], dtype=["bf16", "fp32"]),
         grid(also=["freed", "plain"], delay="each"),
+        # A change in the order of a sum seldom survives rounding to 16 bits.
+        grid(also="again", dtype="fp32"),
+        grid(also="plain", dtype="fp32", delay="each", fused=True),
         grid(also="plain", recompute="checkpoint"),
         grid(also="plain", keep_input=True, autocast="on"),
     )
@@ -158,7 +164,7 @@ def fp8(layer: str) -> Iterator[Case]:
             grid(steps=3, recipe=["block", "mx"], splits=(256, 128, 32), width=192, data="zeros"),
         ]
     if layer in FUSED_NORM_LAYERS:
-        groups += [grid(**base, recipe=["delayed", "mx"], data="select", norm="RMSNorm", width=96)]
+        groups += [grid(**base, recipe=["delayed", "current", "mx"], data="select", norm="RMSNorm", width=96)]
     if layer == "Linear":
         groups += [
             grid(**base, recipe=["delayed", "current"], drift=["zero", "tiny", "huge", "inf", "nan"]),
@@ -172,6 +178,8 @@ def fp8(layer: str) -> Iterator[Case]:
             grid(**base, recipe="mx", format="HYBRID"),
             grid(**delayed, format="E4M3", margin=2, data="outlier"),
             grid(**delayed, recent=True, data="outlier"),
+            grid(**delayed, recent=True, drift="tiny"),  # the window's maximum would hide it
+            grid(**base, recipe=["current", "block"], first="never"),
             grid(**delayed, micro=2, schedule="fifo", data="integers"),
             grid(**delayed, recompute="checkpoint", inside=[False, True]),
             grid(**delayed, fused=True, flags="flag", hook=True, evaluate="no_grad", first="never"),
@@ -219,6 +227,8 @@ def huge(layer: str) -> Iterator[Case]:
         grid(rows=17, repeat=4096, width=16, out=16, data="integers"),
         grid(rows=3, x="vast"),
         grid(rows=3, dy="vast"),
+        grid(rows=144, recipe="current", x="vast"),
+        grid(rows=144, recipe="current", dy="vast"),
         grid(rows=17, repeat=4096, width=32768, out=16, data="integers"),
         grid(rows=17, repeat=4096, width=16, out=32768, data="integers"),
         *(

@@ -20,6 +20,7 @@ COMMANDS = {
     "diff": ("conformance.cli.diff", "Say what changed between two runs."),
     "expect": ("conformance.cli.expect", "Write a first expectations file from a run."),
     "bench": ("conformance.cli.bench", "Measure fastimpl: timings on a GPU, and counts without one."),
+    "faults": ("conformance.cli.faults", "Plant known faults, and say which clause catches each."),
     "doctor": ("conformance.cli.doctor", "Say what this machine can run, and what is missing."),
 }
 

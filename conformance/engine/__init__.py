@@ -71,6 +71,7 @@ def open_case(case: Case, subject: Subject, device: Device, notes: Notes) -> Ite
     device.activate()
     with (
         streams.surroundings(case, device),
+        subject.context(),
         _strict_sums(subject),
         warnings.catch_warnings(),
         torch.enable_grad(),

@@ -4,6 +4,8 @@ import hashlib
 import importlib
 import importlib.util
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -42,6 +44,7 @@ class Subject:
     tf32: bool = False
     multiple: int = 1  # of which every size must be a multiple
     note: str = ""
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext  # surrounds each of its cases
 
     @property
     def ours(self) -> bool:
@@ -54,7 +57,11 @@ class Subject:
 
 
 def load(name: str) -> Subject:
-    """`name` is a built-in subject, an importable module, or the path of a .py file."""
+    """`name` is a built-in subject, an importable module, the path of a .py file, or a planted entry."""
+    if name.startswith(("fault:", "variant:")):
+        from conformance.faults import planting  # which builds on this module
+
+        return planting.load(name)
     try:
         module = _from_file(Path(name)) if name.endswith(".py") else _from_name(BUILT_IN.get(name, name))
     except UsageError:

@@ -1,0 +1,103 @@
+"""Reads the catalogue and the variants. Nothing here imports torch."""
+
+import difflib
+import functools
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from conformance.errors import UsageError
+
+FOLDER = Path(__file__).parent
+
+T = TypeVar("T")
+
+
+class Edit(NamedTuple):
+    """`old` must occur exactly once in `file`. An empty `old` adds `new` at the end."""
+
+    file: str
+    old: str
+    new: str
+
+
+@dataclass(frozen=True)
+class Fault:
+    id: str
+    title: str
+    edits: tuple[Edit, ...]  # all of refimpl's .py files, or all of fastimpl's CUDA
+    # Where it must show, as the first finding of some case. The search for a catch does not read these.
+    clause: str
+    tensor: str  # a pattern, as for file names
+    step: str  # a step's action, "construction", or "check" for what a case's `also` names
+    case: str = ""  # a case in which it shows there; this only spares the tests a search
+    source: str = ""  # the public report that it retells
+    layer: str = "Linear"
+    level: str = "quick"
+    cases: Literal["plain", "fp8", "ranks"] = "plain"  # those that reach the edited code
+    gpus: int = 0
+    arch: str = "sm_80"  # for an edit of CUDA source: the architecture that uses that kernel
+    hazard: str = ""  # for a race or a stray access: the simulator's name for it
+
+    @property
+    def in_cuda(self) -> bool:
+        return not self.edits[0].file.endswith(".py")
+
+
+@dataclass(frozen=True)
+class Variant:
+    id: str
+    title: str
+    edits: tuple[Edit, ...] = ()
+    module: str = ""  # a subject of its own, in place of edits
+
+
+@dataclass(frozen=True)
+class Omission:
+    """A public report that has no fault here."""
+
+    id: str
+    title: str
+    source: str
+    reason: str
+
+
+@functools.cache
+def faults() -> dict[str, Fault]:
+    return _read(Fault, *sorted(FOLDER.glob("catalogue/*.toml")))
+
+
+@functools.cache
+def variants() -> dict[str, Variant]:
+    return _read(Variant, FOLDER / "variants.toml")
+
+
+@functools.cache
+def omissions() -> dict[str, Omission]:
+    return _read(Omission, FOLDER / "omissions.toml")
+
+
+def find(what: str, name: str, entries: Mapping[str, T]) -> T:
+    if name not in entries:
+        close = difflib.get_close_matches(name, entries, n=1)
+        hint = f"did you mean {close[0]}?" if close else "see `conformance faults --list`"
+        raise UsageError(f"there is no {what} {name!r}; {hint}")
+    return entries[name]
+
+
+def _read(kind: type[T], *paths: Path) -> dict[str, T]:
+    entries: dict[str, T] = {}
+    for path in paths:
+        tables: dict[str, Any] = tomllib.loads(path.read_text(encoding="utf-8"))
+        for name, table in tables.items():
+            if name in entries:
+                raise UsageError(f"{path.name}: {name} is defined twice")
+            try:
+                if "edits" in table:
+                    table["edits"] = tuple(Edit(*edit) for edit in table["edits"])
+                entries[name] = kind(**table, id=name)  # type: ignore[call-arg]
+            except TypeError as error:
+                raise UsageError(f"{path.name}: {name}: {error}") from error
+    return entries
