@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fastimpl import extra_state
-from fastimpl.fp8_projection import check_weight_shape
 from fastimpl.fp8_state import Fp8State, Gemms, SlotQuantizer, WeightCache
+from fastimpl.fp8_weights import check_shape
 from fastimpl.layer import Layer
 from fastimpl.parameters import Declaration, Layout
 from fastimpl.projection import Site
@@ -28,7 +28,7 @@ class Fp8Layer(Layer):
         if self._storage is not None:
             if site.weight.layout is Layout.PIECES and len(site.weight.names) > 1:
                 raise RuntimeError("parameters_split cannot cut a weight that quantized_model_init stores")
-            check_weight_shape(site, self._storage.recipe)
+            check_shape(site, self._storage.recipe)
         self._sites.append(site)
         self._fp8.gemms += site.weight.experts or 1
         return site

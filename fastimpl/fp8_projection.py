@@ -11,16 +11,16 @@ from torch import Tensor
 from fastimpl.arguments import Setting
 from fastimpl.cast import as_rows
 from fastimpl.fp8_state import Fp8Call, Gemms, SlotQuantizer
+from fastimpl.fp8_weights import Fp8Weights
 from fastimpl.kernels import elementwise, gemm_fp8, quantize
 from fastimpl.kernels.gemm import Store
 from fastimpl.kernels.groups import Splits
 from fastimpl.kernels.quantize import Operand, Quantized
 from fastimpl.kernels.quantize import Quantizer as Rule
-from fastimpl.parameters import Layout
 from fastimpl.projection import Projection, Site
-from fastimpl.quantized_tensor import Forms, QuantizedTensor, differentiably
-from fastimpl.quantizer import rule_of
-from fastimpl.recipe import DelayedScaling, MXFP8BlockScaling, Recipe
+from fastimpl.quantized_tensor import differentiably
+from fastimpl.quantizer import BLOCKS
+from fastimpl.recipe import DelayedScaling, multiple_of
 
 if TYPE_CHECKING:
     from fastimpl.gemm_layer import GemmLayer
@@ -32,21 +32,9 @@ def kind_of(fp8: Fp8Call) -> type[Projection]:
     return Fp8Projection if getattr(fp8.recipe, "backward_override", None) is None else Fp8ForwardProjection
 
 
-def check_weight_shape(site: Site, recipe: Recipe) -> None:
-    shape = (site.weight.rows, site.weight.shapes[0][-1])
-    multiple = _multiple(recipe)
-    if shape[0] % multiple or shape[1] % multiple:
-        raise ValueError(
-            f"{site.name} has shape {list(shape)}, "
-            f"but {type(recipe).__name__} needs a multiple of {multiple} in both dimensions"
-        )
-
-
-def _multiple(recipe: Recipe) -> int:
-    return 32 if isinstance(recipe, MXFP8BlockScaling) else 16
-
-
 class _WithState(Projection):
+    """A projection inside `autocast`."""
+
     def __init__(
         self,
         layer: "GemmLayer",
@@ -59,22 +47,24 @@ class _WithState(Projection):
         super().__init__(layer, site, setting, needs_dx, applies_bias, splits)
         assert setting.fp8 is not None
         self.fp8 = setting.fp8
-        self.site = site
         self.setting = setting
         self.gemms = Gemms(site.position, 1 if splits is None else splits.count)
-        self._check(layer)
+        self._prepare(layer, site)
 
-    def _check(self, layer: "GemmLayer") -> None:
+    def _prepare(self, layer: "GemmLayer", site: Site) -> None:
         pass
+
+    def _rule(self, role: str, rowwise: bool = True, columnwise: bool = False) -> Rule:
+        self.fp8.start(self.weights.device)
+        return self.fp8.rule(role, self.gemms, rowwise, columnwise)
 
 
 class CalibratingProjection(_WithState):
     """High precision, but the input's and the weight's amax are recorded."""
 
     def _fprop(self, x: Any, local: Any, weight: Any, bias: Any, out: Tensor | None) -> tuple[Tensor, Any]:
-        self.fp8.start(self.weights.device)
         for role, values, splits in (("input", x, self.splits), ("weight", weight, None)):
-            amax = self.fp8.rule(role, self.gemms).amax
+            amax = self._rule(role).amax
             assert amax is not None
             quantize.record_amax(values, amax, splits)
         return super()._fprop(x, local, weight, bias, out)
@@ -83,103 +73,42 @@ class CalibratingProjection(_WithState):
 class Fp8ForwardProjection(_WithState):
     """FP8 in forward only: `backward_override` runs backward on the original or the dequantized operands."""
 
-    quantizes_backward = False
-
-    def _check(self, layer: "GemmLayer") -> None:
-        """Refuses now whatever backward could not take (FP-16)."""
-        recipe = self.fp8.recipe
-        check_weight_shape(self.site, recipe)
-        multiple = _multiple(recipe)
-        needs = f"{type(recipe).__name__} needs a multiple of"
-        if self.splits is not None:
-            if any(size % multiple for size in self.splits.sizes or ()):
-                raise ValueError(
-                    f"m_splits is {list(self.splits.sizes or ())}, but {needs} {multiple} in each"
-                )
-        else:
-            rows, sharding = self.setting.rows, self.sharding
-            if sharding is not None and sharding.sequence and (sharding.column or self.site.position > 0):
-                rows *= sharding.size
-            if multiple == 16 and not self.needs_dw:
-                multiple = 8  # Only wgrad sums over the rows.
-            if rows % multiple:
-                raise ValueError(f"inp has {rows} rows, but {needs} {multiple}")
-        if (
-            isinstance(recipe, DelayedScaling)
-            and self.needs_dw
-            and getattr(layer, "save_original_input", False)
-        ):
+    def _prepare(self, layer: "GemmLayer", site: Site) -> None:
+        """Refuses now whatever backward could not take."""
+        self.fp8_weights = Fp8Weights(site, self.weights, self.fp8, self.gemms)
+        self._check_rows(site)
+        delayed = isinstance(self.fp8.recipe, DelayedScaling)
+        if delayed and self.needs_dw and getattr(layer, "save_original_input", False):
             raise ValueError("save_original_input=True cannot be used with DelayedScaling")
-        for stored in self._stored():
-            made = stored.quantizer.rule()
-            if made.block != rule_of(recipe, "weight").block or (made.scale is None) == isinstance(
-                recipe, DelayedScaling
-            ):
-                raise RuntimeError(f"{self.site.name} is stored quantized for another recipe than {recipe}")
 
-    def _stored(self) -> list[Forms]:
-        """The forms of weights that are kept in FP8, unless some have to be quantized anyway."""
-        weights = self.weights
-        if weights.direct or (weights.declaration.layout is Layout.PIECES and len(weights.tensors) > 1):
-            return []
-        forms = [weight.forms for weight in weights.tensors if isinstance(weight, QuantizedTensor)]
-        stacked = weights.declaration.layout is Layout.STACKED
-        usable = len(forms) == len(weights.tensors) and all(f.rowwise and f.stacked == stacked for f in forms)
-        return forms if usable else []
-
-    def _rule(self, role: str, rowwise: bool = True, columnwise: bool = False) -> Rule:
-        self.fp8.start(self.weights.device)
-        return self.fp8.rule(role, self.gemms, rowwise, columnwise)
-
-    def _quantized_weight(self) -> tuple[Any, Any]:
-        """The rowwise form, and the columnwise one if dgrad will read it."""
-        self.fp8.start(self.weights.device)
-        columnwise = self.needs_dx and self.quantizes_backward
-        stored = self._stored()
-        if not stored:
-            forms = self._cached_or_fresh(columnwise)
-            return forms.rowwise, forms.columnwise if columnwise else None
-        if columnwise:
-            for forms in stored:
-                forms.build_columnwise()  # It was made under no_grad, and is now being trained (FP-14).
-        join = _listed if self.weights.declaration.layout is Layout.EXPERTS else lambda operands: operands[0]
-        return join([f.rowwise for f in stored]), join([f.columnwise for f in stored]) if columnwise else None
-
-    def _cached_or_fresh(self, columnwise: bool) -> Forms:
-        """FP-15. A fresh weight is new tensors, so graphs that saved the old bytes keep their scales."""
-        fp8, first = self.fp8, self.setting.is_first_microbatch
-        if self.gemms in fp8.cached_weights:
-            return fp8.cached_weights[self.gemms] or self._fresh(columnwise)
-        forms = None
-        if first is not None:
-            entries = fp8.state.cache.entries
-            forms = None if first else entries.get(self.site.name, (None,))[0]
-            if forms and forms.rowwise and forms.rowwise.block == rule_of(fp8.recipe, "weight").block:
-                if columnwise and forms.rowwise.block == (128, 128):
-                    forms.build_columnwise()
-            else:
-                forms = None
-            if forms is None or (columnwise and forms.columnwise is None):
-                forms = self._fresh(columnwise)
-                entries[self.site.name] = forms, self.dtype
-        if fp8.replayable:
-            fp8.cached_weights[self.gemms] = forms
-        return forms or self._fresh(columnwise)
-
-    def _fresh(self, columnwise: bool) -> Forms:
-        quantized = quantize.quantize(self.weights.operand(), self._rule("weight", columnwise=columnwise))
-        quantizer = SlotQuantizer(self.fp8.state, self.fp8.recipe, "weight", self.gemms)
-        return Forms(*quantized, quantizer, stacked=self.splits is not None)
+    def _check_rows(self, site: Site) -> None:
+        multiple = multiple_of(self.fp8.recipe)
+        needs = f"{type(self.fp8.recipe).__name__} needs a multiple of"
+        if self.splits is not None:
+            sizes = (
+                self.splits.sizes or ()
+            )  # Those on the device cannot be checked, and the kernels take any.
+            if any(size % multiple for size in sizes):
+                raise ValueError(f"m_splits is {list(sizes)}, but {needs} {multiple} in each")
+            return
+        rows, sharding = self.setting.rows, self.sharding
+        if sharding is not None and sharding.sequence and (sharding.column or site.position > 0):
+            rows *= sharding.size
+        if multiple == 16 and not self.needs_dw:
+            multiple = 8  # Only wgrad sums over the rows.
+        if rows % multiple:
+            raise ValueError(f"inp has {rows} rows, but {needs} {multiple}")
 
     @property
     def _dequantizes(self) -> bool:
         return getattr(self.fp8.recipe, "backward_override", None) == "dequantized"
 
     def _weight_operand(self) -> Any:
-        rowwise, _ = self._quantized_weight()
+        """The weight as fprop and as dgrad read it."""
+        rowwise, _ = self.fp8_weights.operands(False, self.setting.is_first_microbatch)
         if not self.needs_dx:
             return rowwise, None
-        if self._dequantizes and not self._stored():
+        if self._dequantizes and not self.fp8_weights.stored:
             return rowwise, quantize.dequantize(rowwise, self.dtype)
         return rowwise, self.weights.operand()
 
@@ -193,9 +122,9 @@ class Fp8ForwardProjection(_WithState):
         return out
 
     def _result(self, out: Tensor | None, rows: int, columns: int) -> Tensor:
-        return (
-            torch.empty((rows, columns), dtype=self.dtype, device=self.weights.device) if out is None else out
-        )
+        if out is not None:
+            return out
+        return torch.empty((rows, columns), dtype=self.dtype, device=self.weights.device)
 
     def _fprop(self, x: Any, local: Any, weight: Any, bias: Any, out: Tensor | None) -> tuple[Tensor, Any]:
         rowwise = quantize.quantize(x, self._rule("input"), self.splits).rowwise
@@ -221,15 +150,10 @@ class Fp8ForwardProjection(_WithState):
         return differentiably(out, self._rule("output"), later)
 
 
-def _listed(operands: list[Any]) -> gemm_fp8.Operand:
-    return gemm_fp8.Operand(
-        [each.data for each in operands], [each.scale_inv for each in operands], operands[0].block
-    )
-
-
 class Fp8Projection(Fp8ForwardProjection):
-    quantizes_backward = True
-    _updates_scales = False
+    """FP8 in all three GEMMs."""
+
+    _updates_scales = False  # Its backward is the region's last.
 
     def input_rule(self) -> Rule | None:
         if self.sharding is not None and self.sharding.column and self.sharding.sequence:
@@ -237,16 +161,14 @@ class Fp8Projection(Fp8ForwardProjection):
         return self._rule("input", columnwise=self.needs_dw)
 
     def grad_rule(self) -> Rule | None:
-        return (
-            self._rule("grad_output", self.needs_dx, self.needs_dw)
-            if self.needs_dx or self.needs_dw
-            else None
-        )
+        if not (self.needs_dx or self.needs_dw):
+            return None
+        return self._rule("grad_output", rowwise=self.needs_dx, columnwise=self.needs_dw)
 
     def _weight_operand(self) -> Any:
         updates = self.fp8.updates
         self._updates_scales = self.needs_dy and updates is not None and updates.claim_backward()
-        return self._quantized_weight()
+        return self.fp8_weights.operands(self.needs_dx, self.setting.is_first_microbatch)
 
     def backward(self, *args: Any, **kwargs: Any) -> Any:
         result = super().backward(*args, **kwargs)
@@ -278,22 +200,18 @@ class Fp8Projection(Fp8ForwardProjection):
     def _wgrad_operand(self, inp: Any) -> Any:
         if isinstance(inp, Quantized):
             return inp.columnwise
-        x = Projection._wgrad_operand(self, inp)
-        return quantize.quantize(
-            x, self._rule("input", rowwise=False, columnwise=True), self.splits
-        ).columnwise
+        rule = self._rule("input", rowwise=False, columnwise=True)
+        return quantize.quantize(super()._wgrad_operand(inp), rule, self.splits).columnwise
 
     def _wgrad(self, dy: Any, x: Any, out: Any, stores: Store | list[Store]) -> None:
         gemm_fp8.wgrad(dy, x, out, stores, self.splits)
 
     def _features(self, dy: Any, start: int, count: int) -> Any:
         data, scale_inv, block = dy
-        if block == (
-            128,
-            128,
-        ):  # A piece may begin inside a block, so each feature gets a copy of its scales.
+        if block == BLOCKS[2]:
+            # A piece may begin inside a tile, so each feature gets a copy of its tile's scales.
             repeated = scale_inv[:, None].expand(-1, 128, -1)
-            scale_inv, block = elementwise.converted(repeated).flatten(0, 1), (1, 128)
+            scale_inv, block = elementwise.converted(repeated).flatten(0, 1), BLOCKS[1]
         if block is not None:
             scale_inv = scale_inv.narrow(0, start, count)
         return Operand(data.narrow(0, start, count), scale_inv, block)

@@ -37,7 +37,8 @@ class LinearCall(Call):
         projection = self.projection
         self.inp_shape = inp.shape
         shape = projection.output_shape(self.inp_shape)
-        out, self.out = None if self.out is None else _borrow(self.out), None
+        out = None if self.out is None else _borrow(self.out)
+        self.out = None  # The graph need not keep it alive.
         y, saved = projection.forward(inp, *projection.operands(), out)
         return shaped(y, shape), saved
 

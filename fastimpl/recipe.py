@@ -94,6 +94,11 @@ class MXFP8BlockScaling:
 Recipe = DelayedScaling | Float8CurrentScaling | Float8BlockScaling | MXFP8BlockScaling
 
 
+def multiple_of(recipe: Recipe) -> int:
+    """What every summed dimension must be a multiple of (FP-16)."""
+    return 32 if isinstance(recipe, MXFP8BlockScaling) else 16
+
+
 def checked(recipe: Recipe | None) -> Recipe:
     if recipe is None:
         return DelayedScaling()
