@@ -5,14 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from conformance.anylayer import Verdict, assert_conforms, check
+    from conformance.debug.shadow import shadow
+    from conformance.debug.swap import from_reference, to_reference
 
-__all__ = ["Verdict", "assert_conforms", "check"]
+__all__ = ["Verdict", "assert_conforms", "check", "from_reference", "shadow", "to_reference"]
 
 # Loaded on first use, because they import torch and `conformance --help` must answer at once.
 _MODULES = {
     "Verdict": "conformance.anylayer",
     "assert_conforms": "conformance.anylayer",
     "check": "conformance.anylayer",
+    "from_reference": "conformance.debug.swap",
+    "shadow": "conformance.debug.shadow",
+    "to_reference": "conformance.debug.swap",
 }
 
 

@@ -62,3 +62,11 @@ def require_match(subject: "Subject", device: Device) -> None:
         raise UsageError(f"on a CPU, {subject.name} runs in the simulator: use {' or '.join(SIMULATED)}")
     if device.is_gpu and subject.cpu_only:
         raise UsageError(f"{subject.name} runs only on the CPU: use --devices cpu")
+
+
+def require_present(device: Device) -> None:
+    """For a command that uses the device in its own process."""
+    import torch
+
+    if device.is_gpu and int(device.name.removeprefix("cuda:")) >= (count := torch.cuda.device_count()):
+        raise UsageError(f"there is no {device.name}: this machine shows {count} GPUs")

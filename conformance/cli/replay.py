@@ -1,0 +1,92 @@
+"""`conformance replay`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from conformance.cli.terminal import inert
+from conformance.devices import Device, default_devices, parse_device, require_match, require_present
+from conformance.errors import UsageError
+
+if TYPE_CHECKING:
+    from conformance.debug.observation import Observation
+
+
+@click.command("replay")
+@click.argument("file", type=click.Path(path_type=Path))
+@click.argument("subject", required=False)
+@click.option(
+    "--devices", metavar="LIST", help="Where SUBJECT runs, as for `run`. Default: the first of its own."
+)
+def command(file: Path, subject: str | None, devices: str | None) -> None:
+    """Judge a divergence that shadow mode saved. It needs no GPU.
+
+    Alone, this runs the reference on the saved inputs and judges the saved results. With SUBJECT, it also
+    makes the same call on that subject. The exit status is 1 if the results diverge: SUBJECT's if there is
+    one, and else the saved ones.
+    """
+    from conformance.debug import capture
+
+    if devices is not None and subject is None:
+        raise UsageError("--devices says where SUBJECT runs, so name a subject")
+    observation = capture.load(file)
+    diverges = _judge_saved(observation)
+    if subject is None:
+        _say("\nTo make the same call again, name a subject: conformance replay FILE SUBJECT")
+    else:
+        diverges = _judge_subject(observation, subject, devices)
+    raise SystemExit(int(diverges))
+
+
+def _say(text: str) -> None:
+    click.echo(inert(text))
+
+
+def _judge_saved(observation: "Observation") -> bool:
+    from conformance.debug.layer_spec import Unfit
+    from conformance.debug.live_judge import judge
+    from conformance.debug.shadow_report import Divergence
+
+    context = observation.context
+    shape = list(observation.given["input"].shape)
+    _say(f"Saved: {context.source} on {context.device}, {context.dtype}, input {shape}")
+    try:
+        findings = judge(observation).findings
+    except Unfit as reason:
+        raise UsageError(f"cannot judge the capture: {reason}") from reason
+    divergence = Divergence(context.layer, context.step, context.phase, findings)
+    _say(str(divergence) if findings else "The saved results are within rounding of the reference.")
+    return bool(findings)
+
+
+def _judge_subject(observation: "Observation", name: str, names: str | None) -> bool:
+    from conformance import subjects
+    from conformance.debug.replay import run_again
+    from conformance.engine.signals import Raised, Unsupported
+
+    subject = subjects.load(name)
+    devices: list[Device] = default_devices(subject)[:1]
+    if names is not None:
+        devices = [parse_device(word.strip()) for word in names.split(",")]
+    for device in devices:
+        require_match(subject, device)
+        require_present(device)
+    diverges = False
+    for device in devices:
+        _say(f"\nAgain: {name} on {device.name}{' (simulated)' * device.simulated}")
+        try:
+            (layer,) = run_again(observation, subject, device).layers.values()
+        except Unsupported as error:
+            raise UsageError(f"{name} cannot make this call: {error}") from error
+        except Raised as error:
+            _say(f"It raised {error}")
+            diverges = True
+            continue
+        if layer.verdict == "not judged":
+            raise UsageError(f"the call on {name} was {layer}")
+        if layer.divergence:
+            layer.divergence.step = observation.context.step
+        _say(str(layer.divergence or layer))
+        diverges |= layer.divergence is not None
+    return diverges

@@ -1,0 +1,240 @@
+"""Recognises a model's layers, and describes each as plain data from which its twin can be built."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from conformance.cases.case import FUSED_NORM_LAYERS, GEMM_LAYERS, GROUPED, LAYERS, MLP, OPTIONS, Case
+from conformance.cases.parameters import Role, Slot, whole_shapes
+
+TORCH_LAYERS = (nn.Linear, nn.LayerNorm, nn.RMSNorm)
+Kind = Literal["Linear", "LayerNormLinear", "LayerNormMLP", "GroupedLinear", "LayerNorm", "RMSNorm"]
+
+
+class Unfit(Exception):
+    """The reference cannot stand in for this layer or this call. The message says why."""
+
+
+@dataclass
+class LayerSpec:
+    kind: Kind
+    shape: list[int]  # the trailing dimensions of the input
+    out: int = 0  # out_features, or the MLP's ffn_hidden_size
+    experts: int = 1
+    pieces: dict[str, int] = field(default_factory=dict)  # parameters_split
+    bias: bool = True
+    return_bias: bool = False
+    normalization: Literal["LayerNorm", "RMSNorm"] = "LayerNorm"
+    eps: float = 1e-5
+    zero_centered_gamma: bool = False
+    affine: bool = True  # torch.nn's norms may have no parameters
+    return_layernorm_output: bool = False
+    activation: str = "gelu"
+    activation_params: dict[str, float] = field(default_factory=dict)
+    single_grouped_weight: bool = False
+    single_grouped_bias: bool = False
+    fuse_wgrad_accumulation: bool = False
+    delay_wgrad_compute: bool = False
+    save_original_input: bool = False
+    checkpoint: bool = False
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def has_gemm(self) -> bool:
+        return self.kind in GEMM_LAYERS
+
+    def case(self, splits: tuple[int, ...]) -> Case:
+        """A case with this layer's arithmetic. A returned bias is not applied, so it takes no part."""
+        bias = "off" if not self.bias else "returned" if self.return_bias else "on"
+        return Case(
+            self.kind,
+            rows=sum(splits),
+            splits=splits,
+            width=self.width,
+            out=self.out,
+            ffn=self.out,
+            bias=bias if self.has_gemm else "on",
+            norm=self.normalization if self.kind in FUSED_NORM_LAYERS else "LayerNorm",
+            eps=repr(self.eps),
+            zero_centered=self.zero_centered_gamma,
+            ln_out="on" if self.return_layernorm_output else "off",
+            activation=self.activation,
+        )
+
+    def slots(self) -> list[Slot]:
+        wholes = whole_shapes(self.case((0,) * self.experts))
+        return [slot for whole in wholes for slot in self._slots_of(whole)]
+
+    def _slots_of(self, whole: str) -> list[Slot]:
+        role: Role = whole.rstrip("01")  # type: ignore[assignment]
+        if role in ("gamma", "beta"):
+            name = "layer_norm_" * self.has_gemm + ("weight" if role == "gamma" else "bias")
+            present = self.affine and (self.has_gemm or self.bias or role == "gamma")
+            return [Slot(name, role, whole, ())] * present
+        if self.kind in MLP:
+            return [Slot(f"fc{int(whole[-1]) + 1}_{role}", role, whole, (0,))]
+        if self.kind in GROUPED:
+            if getattr(self, f"single_grouped_{role}"):
+                return [Slot(role, role, whole, ())]
+            return [Slot(f"{role}{expert}", role, whole, (expert,)) for expert in range(self.experts)]
+        found, start = [], 0
+        for piece, rows in self.pieces.items():
+            found.append(Slot(f"{piece}_{role}", role, whole, (0, slice(start, start + rows))))
+            start += rows
+        return found or [Slot(role, role, whole, (0,))]
+
+    def parameter_shapes(self) -> dict[str, list[int]]:
+        wholes = whole_shapes(self.case((0,) * self.experts))
+        shapes = {}
+        for slot in self.slots():
+            shape = list(wholes[slot.whole][1 if slot.index else 0 :])
+            if len(slot.index) == 2:
+                shape[0] = self.pieces[slot.name.rpartition("_")[0]]
+            shapes[slot.name] = shape if self.has_gemm else self.shape
+        return shapes
+
+    def build(self, namespace: Any, dtype: torch.dtype, device: str) -> Any:
+        """The layer from `namespace`, given only the options that differ from their defaults."""
+        sizes: list[Any] = [self.width, self.out]
+        if not self.has_gemm:
+            sizes = [self.width if len(self.shape) == 1 else self.shape]
+        options = {
+            name: getattr(self, name)
+            for name in _KEYWORDS[self.kind]
+            if getattr(self, name) != getattr(_DEFAULTS, name)
+        }
+        if self.pieces:
+            options["parameters_split"] = self.pieces
+        if self.single_grouped_weight or self.single_grouped_bias:
+            options["use_grouped_tensor"] = True
+        sizes = [self.experts] * (self.kind in GROUPED) + sizes
+        return getattr(namespace, self.kind)(*sizes, **options, params_dtype=dtype, device=device)
+
+    def objection(self) -> str | None:
+        """Why no layer can be like this."""
+        gemm_sizes = [self.out, *self.pieces.values()] if self.has_gemm else []
+        if not self.shape or min(*self.shape, self.experts, *gemm_sizes) < 1:
+            return "its sizes must be positive"
+        allowed = {*_KEYWORDS[self.kind], *_STRUCTURE[self.kind], "kind", "shape"}
+        for name, value in vars(self).items():
+            if name not in allowed and value != getattr(_DEFAULTS, name):
+                return f"{self.kind} has no option {name}"
+        if self.has_gemm and len(self.shape) != 1:
+            return "only a norm can span several dimensions"
+        if self.pieces and sum(self.pieces.values()) != self.out:
+            return "its pieces do not add up"
+        if not all(
+            piece.isidentifier() and piece != "layer_norm" and piece[-1] != "_" for piece in self.pieces
+        ):
+            return "a piece has no usable name"
+        if self.activation not in OPTIONS["activation"].metadata["choices"]:
+            return f"the reference has no activation {self.activation!r}"
+        known = {"limit", "alpha", "glu_linear_offset"} if self.activation == "clamped_swiglu" else set()
+        if not known.issuperset(self.activation_params):
+            return f"{self.activation} has no such activation_params"
+        return None if self.eps >= 0 else "eps is negative"
+
+
+_DEFAULTS = LayerSpec("Linear", [])
+_NORM = ["eps", "zero_centered_gamma"]
+_GEMM = ["bias", "return_bias", "fuse_wgrad_accumulation", "delay_wgrad_compute"]
+_FUSED = [*_GEMM, *_NORM, "normalization", "return_layernorm_output"]
+# The fields that are constructor keywords, and the other fields that apply.
+_KEYWORDS = {
+    "Linear": [*_GEMM, "save_original_input"],
+    "LayerNormLinear": _FUSED,
+    "LayerNormMLP": [*_FUSED, "activation", "activation_params", "checkpoint"],
+    "GroupedLinear": [*_GEMM, "save_original_input", "single_grouped_weight", "single_grouped_bias"],
+    "LayerNorm": _NORM,
+    "RMSNorm": _NORM,
+}
+_STRUCTURE = {
+    "Linear": ["out", "pieces"],
+    "LayerNormLinear": ["out", "pieces"],
+    "LayerNormMLP": ["out"],
+    "GroupedLinear": ["out", "experts"],
+    "LayerNorm": ["affine", "bias"],
+    "RMSNorm": ["affine"],
+}
+
+
+def kind_of_layer(module: nn.Module) -> Any:
+    """Which of the six layers `module` claims to be, by its own class name or a base's; or None."""
+    return next((cls.__name__ for cls in type(module).__mro__ if cls.__name__ in LAYERS), None)
+
+
+def describe(module: Any) -> LayerSpec:
+    """Reads the attributes that torch.nn and Transformer Engine give their layers. Raises `Unfit`."""
+    kind = kind_of_layer(module)
+    if getattr(module, "tp_size", 1) > 1 and (
+        getattr(module, "parallel_mode", None) or getattr(module, "set_parallel_mode", False)
+    ):
+        raise Unfit("it is tensor-parallel")
+    try:
+        spec = _describe_gemm(kind, module) if kind in GEMM_LAYERS else _describe_norm(kind, module)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise Unfit(f"its attributes are not those of a {kind}: {error}") from error
+    if reason := spec.objection():
+        raise Unfit(reason)
+    shapes = spec.parameter_shapes()
+    for name, _ in module.named_parameters():
+        if name not in shapes:
+            raise Unfit(f"a {kind} has no parameter {name}")
+    for name, shape in shapes.items():
+        found = getattr(module, name, None)
+        if not isinstance(found, Tensor) or list(found.shape) != shape:
+            raise Unfit(f"its {name} is not a tensor of shape {shape}")
+        if type(found) not in (Tensor, nn.Parameter):
+            raise Unfit(f"its {name} is a {type(found).__name__}")
+    return spec
+
+
+def _describe_norm(kind: Kind, module: Any) -> LayerSpec:
+    affine = module.weight is not None
+    eps = module.eps
+    if eps is None:  # torch.nn.RMSNorm then takes that of the dtype in which it computes
+        eps = torch.finfo(torch.float32).eps
+    return LayerSpec(
+        kind,
+        list(module.weight.shape if affine else module.normalized_shape),
+        bias=kind == "RMSNorm" or getattr(module, "bias", None) is not None,
+        eps=float(eps),
+        zero_centered_gamma=bool(getattr(module, "zero_centered_gamma", False)),
+        affine=affine,
+    )
+
+
+def _describe_gemm(kind: Kind, module: Any) -> LayerSpec:
+    spec = LayerSpec(kind, [])
+    for name in _KEYWORDS[kind]:
+        default = getattr(spec, name)
+        if name != "bias" and (value := getattr(module, name, None)) is not None:
+            setattr(spec, name, type(default)(value))
+    if kind in FUSED_NORM_LAYERS:
+        spec.eps = float(module.eps)
+    if hasattr(module, "wgrad_store"):  # Transformer Engine
+        spec.delay_wgrad_compute = bool(module.wgrad_store.delay_wgrad_compute())
+    if kind in MLP:
+        width, spec.out = module.fc2_weight.shape
+        biases = ["fc1_bias"]
+    elif kind in GROUPED:
+        spec.experts = module.num_gemms
+        spec.out, width = (module.weight if spec.single_grouped_weight else module.weight0).shape[-2:]
+        biases = ["bias", "bias0"]
+    else:
+        names = getattr(module, "weight_names", ["weight"])
+        shapes = [getattr(module, name).shape for name in names]
+        spec.out, width = sum(rows for rows, _ in shapes), shapes[0][1]
+        if names != ["weight"]:
+            spec.pieces = {n.removesuffix("_weight"): s[0] for n, s in zip(names, shapes, strict=True)}
+        biases = [names[0].removesuffix("weight") + "bias"]
+    spec.shape = [width]
+    spec.bias = any(isinstance(bias := getattr(module, n, None), Tensor) and bias.numel() for n in biases)
+    spec.single_grouped_bias &= spec.bias
+    return spec
