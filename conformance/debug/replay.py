@@ -20,7 +20,7 @@ from conformance.subjects import Subject
 def run_again(observation: Observation, subject: Subject, device: Device) -> ShadowReport:
     """Raises `Unsupported` if the subject lacks the layer, and `Raised` if it raises."""
     device.activate()
-    with blame_subject(), dirty_allocator():
+    with subject.context(), blame_subject(), dirty_allocator():
         layer = _rebuild(observation, subject, device.torch_device)
         with watching(layer, {observation.context.layer: layer}, None, None) as report:
             _call(layer, observation, device.torch_device)
