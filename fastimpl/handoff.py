@@ -119,11 +119,10 @@ def acknowledge(weights: Bound) -> list[Tensor | None]:
             grads.append(shared.detach())
             continue
         # These zeros get added to a real gradient, so they cannot be the shared buffer. Autograd neither
-        # adopts nor adds into a broadcast element: the parameter ends up with storage of its own. A weight of
-        # one element is the exception, so each weight has its own zero.
+        # adopts nor adds into a broadcast element, so the parameter ends up with storage of its own.
         if weight.dtype not in elements:
-            elements[weight.dtype] = zeros((len(weights.tensors),), weight.dtype, device)
-        grads.append(elements[weight.dtype][len(grads)].expand(shape))
+            elements[weight.dtype] = zeros((), weight.dtype, device)
+        grads.append(elements[weight.dtype].expand(shape))
     return grads
 
 
