@@ -75,7 +75,7 @@ class Layer(torch.nn.Module):
                 if (parameter := self._parameters.get(name)) is not None:
                     vars(parameter).update({**allocation.tags, **vars(parameter)})
 
-    # `deepcopy` and `to_empty` make new Parameter objects, without their attributes.
+    # `deepcopy`, `to_empty` and loading with `assign=True` make new Parameters, without their attributes.
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._tag_parameters()
@@ -84,6 +84,10 @@ class Layer(torch.nn.Module):
         super()._apply(fn, recurse)
         self._tag_parameters()
         return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._tag_parameters()
 
     def _check_parameters(self, inp: Tensor, dtype: torch.dtype | None) -> None:
         """Callers rebind parameters, so each call checks them. With `dtype` None, any dtype will do."""

@@ -151,6 +151,8 @@ def test_a_copy_keeps_megatrons_marks():
         "delay_wgrad_compute": True,
     }
     layer = copy.deepcopy(build("LayerNormMLP", **options))
+    assert layer.fc1_weight.tensor_model_parallel
+    layer.load_state_dict(layer.state_dict(), assign=True)
     assert (layer.fc1_weight.partition_dim, layer.fc2_weight.partition_dim) == (0, 1)
     assert layer.layer_norm_weight.sequence_parallel
     assert layer.fc2_bias.sequence_parallel
