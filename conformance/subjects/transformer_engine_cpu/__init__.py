@@ -15,6 +15,7 @@ LayerNormMLP = _layers.LayerNormMLP
 GroupedLinear = _layers.GroupedLinear
 LayerNorm = _layers.LayerNorm
 RMSNorm = _layers.RMSNorm
+noop_cat = _layers._common.noop_cat
 
 CONFORMANCE = {
     "cpu_only": True,
@@ -25,4 +26,4 @@ CONFORMANCE = {
     ),
 }
 
-__all__ = ["GroupedLinear", "LayerNorm", "LayerNormLinear", "LayerNormMLP", "Linear", "RMSNorm"]
+__all__ = ["GroupedLinear", "LayerNorm", "LayerNormLinear", "LayerNormMLP", "Linear", "RMSNorm", "noop_cat"]

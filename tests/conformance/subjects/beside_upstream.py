@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import re
 import warnings
 
 import torch
@@ -25,14 +24,6 @@ fp8_stand_ins.install()
 def make(package, kind, **options):
     sizes = {"GroupedLinear": (2, 32, 16), "LayerNorm": (32,), "RMSNorm": (32,)}.get(kind, (32, 16))
     return getattr(package, kind)(*sizes, params_dtype=torch.bfloat16, device="cpu", **options)
-
-
-def run_page(text):
-    namespace = {}
-    blocks = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
-    for block in blocks:
-        exec(block, namespace)
-    return len(blocks)
 
 
 def state_dicts_load_every_way(kind, options):

@@ -28,6 +28,11 @@ FAULTS = {
     "BUG-16": ("Linear:delay-each:frozen-bias", "GRAD-2"),
     "BUG-17": ("Linear:delay-each:made-copied", "RUN-1"),
     "BUG-18": ("Linear:bias-returned:recompute-reentrant", "API-8"),
+    "BUG-19": ("LayerNormLinear:dims-3:dy-transposed:ln_out-on", "RUN-1"),
+    "BUG-20": ("LayerNormMLP:delay-each:frozen-first", "RUN-1"),
+    "BUG-21": ("GroupedLinear:splits_as-tensor:single-weight:steps-2:update-rebound", "VAL-1"),
+    "BUG-22": ("GroupedLinear:splits_as-tensor:single-weight:made-copied", "RUN-1"),
+    "BUG-23": ("GroupedLinear:autocast-on:bias-returned:splits_as-tensor:single-both", "API-11"),
 }
 
 
@@ -40,7 +45,7 @@ def peers(missing):
 def run(folder, peers, *arguments):
     arguments = ("run", "transformer_engine_cpu", "--workers", 1, "--out", folder / "out", *arguments)
     process = start("conformance", folder, *arguments, env=peers)
-    return finish(process, folder / "out", patience=900)
+    return finish(process, folder / "out", patience=3600)
 
 
 def bug(reason):
@@ -57,6 +62,12 @@ def test_the_quick_level_passes_with_the_known_failures_and_meets_each(tmp_path,
     assert {record.layer for record in records if record.outcome == "pass"} == set(LAYERS)
 
 
+@pytest.mark.soak
+def test_the_standard_level_passes_with_them_too(tmp_path, peers):
+    ended = run(tmp_path, peers, "--expect", "transformer_engine", "--level", "standard")
+    assert ended.status == 0, ended.out + ended.err
+
+
 def test_each_fault_is_reported_without_them(tmp_path, peers):
     ended = run(tmp_path, peers, *case_options(case for case, _ in FAULTS.values()))
     assert ended.status == 1
@@ -65,6 +76,7 @@ def test_each_fault_is_reported_without_them(tmp_path, peers):
 
 
 def test_every_known_failure_has_its_reproducer():
+    """The manual's own test runs them."""
     known = {bug(entry.reason) for entry in expectations.load("transformer_engine")}
     assert known == set(re.findall(r"^### (BUG-\d+)", PAGE.read_text(), re.MULTILINE)) == set(FAULTS)
 
@@ -86,10 +98,6 @@ def beside_upstream(peers):
     """Runs a function of `beside_upstream.py` in another process, since the subject patches imports."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         yield lambda *arguments: process.submit(call, peers, *arguments).result(timeout=600)
-
-
-def test_the_reproducers(beside_upstream):
-    assert beside_upstream("run_page", PAGE.read_text()) > len(FAULTS)
 
 
 @pytest.mark.parametrize(
