@@ -77,6 +77,7 @@ def _require_ranks(case: Case, subject: Subject, device: Device) -> None:
 def _on_rank(observe: Callable[[Case, Any, str], Any], case: Case, name: str, device: Device) -> Any:
     device.activate()
     place = f"cuda:{torch.cuda.current_device()}" if device.is_gpu else "cpu"
-    with warnings.catch_warnings(), torch.enable_grad():
+    subject = subjects.load(name)
+    with subject.context(), warnings.catch_warnings(), torch.enable_grad():
         warnings.simplefilter("ignore")
-        return observe(case, subjects.load(name).module, place)
+        return observe(case, subject.module, place)
