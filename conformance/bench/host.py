@@ -24,9 +24,9 @@ from fastimpl.runtime import observe_launches
 
 _PEER = "conformance.subjects.transformer_engine_cpu"
 _SECONDS = 0.4  # For each comparison.
-_LEAST_TURNS, _STEPS_PER_TURN = 4, 4
+_LEAST_TURNS, _STEPS_PER_TURN = 11, 3
 _FEW, _MANY = 256, 2048
-_NOISE = 1.25  # How far the ratio of two medians may pass its ideal value on a busy machine.
+_NOISE = 1.25  # How far a ratio may pass its ideal value on a busy machine.
 
 Step = Callable[[], float]
 
@@ -83,16 +83,23 @@ def stepper(package: ModuleType, work: Work) -> Step:
 
 
 def compare(name: str, ours: Step, baseline: Step, limit: float | None) -> Row:
-    """Both median step times in microseconds, and their ratio against the most that it may be."""
-    samples: tuple[list[float], list[float]] = [], []
+    """Both step times in microseconds, and their ratio against the most that it may be.
+
+    A shared machine's speed drifts, so the ratio is taken within each turn, and the median turn counts.
+    """
+
+    def turn(step: Step) -> float:
+        return 1e6 * statistics.median(step() for _ in range(_STEPS_PER_TURN))
+
     ours(), baseline()
+    turns: list[tuple[float, float]] = []
     deadline = time.thread_time() + _SECONDS
-    while len(samples[0]) < _LEAST_TURNS * _STEPS_PER_TURN or time.thread_time() < deadline:
-        for step, times in zip((ours, baseline), samples, strict=True):
-            times += (step() for _ in range(_STEPS_PER_TURN))
-    first, second = (1e6 * statistics.median(times) for times in samples)
-    cells = [name, round(first), round(second), round(first / second, 2), limit and f"at most {limit:g}"]
-    return Row(cells, None if limit is None else first <= limit * second)
+    while len(turns) < _LEAST_TURNS or time.thread_time() < deadline:
+        turns.append((turn(ours), turn(baseline)))
+    ratio = statistics.median(first / second for first, second in turns)
+    times = [round(statistics.median(side)) for side in zip(*turns, strict=True)]
+    cells = [name, *times, round(ratio, 2), limit and f"at most {limit:g}"]
+    return Row(cells, None if limit is None else ratio <= limit)
 
 
 @contextlib.contextmanager
@@ -144,7 +151,7 @@ def _against_fewer_experts() -> list[Row]:
 
 
 def tables() -> list[Table]:
-    note = "Median CPU microseconds, with fused accumulation and no bias."
+    note = "Median CPU microseconds and median ratios, with fused accumulation and no bias."
     # The peer takes over the name `transformer_engine`, so it gets a process of its own.
     hopper = parse_device("sim:sm_90a")  # Its launches cost the host most, since they build tensor maps.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), hopper.activate) as pool:
