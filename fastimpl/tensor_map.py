@@ -59,6 +59,14 @@ class TensorMap:
         strides = tuple(stride * tensor.element_size() for stride in tensor.stride()[:-1])
         return cls(tensor, tuple(tensor.shape)[::-1], strides[::-1], tuple(box)[::-1], swizzle)
 
+    @classmethod
+    def _repeat(cls, tensor: torch.Tensor, shape: tuple[tuple[int, ...], ...], swizzle: int) -> "TensorMap":
+        """Without the checks, for dims, strides and a box that passed them on a tensor aligned like this."""
+        result = object.__new__(cls)
+        result.tensor, result.swizzle = tensor, swizzle
+        result.dims, result.strides, result.box = shape
+        return result
+
     @property
     def box_bytes(self) -> int:
         """What one copy adds to an mbarrier's transaction count, out-of-bounds elements included."""

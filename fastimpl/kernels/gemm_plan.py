@@ -5,7 +5,7 @@ depends only on the `form` of its tensors. So a call whose form has been seen ju
 """
 
 import struct
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -33,16 +33,12 @@ class Plan(NamedTuple):
     more: tuple[Any, ...] = ()  # The arguments after the problem.
 
     def launch(self, problem: Problem) -> "Launched":
-        self.call(problem.packed, problem.a.lowest, problem.b.lowest, problem.buffers)
+        args = (problem.packed, *self.more)
+        if self.maps is not None:
+            a, b = problem.a.lowest, problem.b.lowest
+            args = (TensorMap(a, *self.maps[0], SWIZZLE), TensorMap(b, *self.maps[1], SWIZZLE), *args)
+        self.kernel(self.blocks, self.threads, args, self.shared_mem, problem.buffers)
         return Launched(self, problem.packed[_ADDRESSES.size :])
-
-    def call(self, packed: bytes, a: Tensor, b: Tensor, buffers: Sequence[Tensor]) -> None:
-        kernel, blocks, threads, shared_mem, maps, more = self
-        if maps is None:
-            kernel(blocks, threads, (packed, *more), shared_mem, buffers)
-        else:
-            args = (TensorMap(a, *maps[0], SWIZZLE), TensorMap(b, *maps[1], SWIZZLE), packed, *more)
-            kernel(blocks, threads, args, shared_mem, buffers)
 
 
 class Launched(NamedTuple):
@@ -55,7 +51,11 @@ class Launched(NamedTuple):
         """For a dense problem, on other tensors of the same form. `c_step` bytes lie between slices of K."""
         bias_address = 0 if bias is None else bias.data_ptr()
         addresses = _ADDRESSES.pack(a.data_ptr(), b.data_ptr(), c.data_ptr(), c_step, bias_address)
-        self.plan.call(addresses + self.rest, a, b, (a, b, c) if bias is None else (a, b, c, bias))
+        kernel, blocks, threads, shared_mem, maps, more = self.plan
+        args = (addresses + self.rest, *more)
+        if maps is not None:
+            args = (TensorMap._repeat(a, maps[0], SWIZZLE), TensorMap._repeat(b, maps[1], SWIZZLE), *args)
+        kernel(blocks, threads, args, shared_mem, (a, b, c) if bias is None else (a, b, c, bias))
 
 
 Multiply = Callable[[Problem], Launched]
