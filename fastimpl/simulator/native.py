@@ -97,9 +97,8 @@ def build() -> Path:
     """The engine's library, from the cache if it is there."""
     chosen = shlex.split(os.environ.get("CXX", ""))
     # The vector unit sets the speed of tensor-core arithmetic. Other processors have just one to choose.
-    tuning = (
-        ["-march=native"] if platform.machine() == "x86_64" and not any("-march" in a for a in chosen) else []
-    )
+    tunable = platform.machine() == "x86_64" and not any("-march" in word for word in chosen)
+    tuning = ["-march=native", "-mprefer-vector-width=512"] if tunable else []
     sources = sorted(_SOURCES.glob("*.?pp"))
 
     def compile_into(folder: Path) -> None:

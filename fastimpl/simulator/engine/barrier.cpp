@@ -83,7 +83,7 @@ void arrive(Warp& warp, const Instr& in, Barrier& barrier, u32 threads) {
     barrier.voters += __builtin_popcount(warp.alive);
   }
   warp.parked_pc = in.pc;
-  if (block.checking()) warp.release(barrier.clock);
+  if (block.checking()) warp.release(barrier.clock, warp.alive);
 }
 
 bool block_barrier(Warp& warp, const Instr& in, u32 lanes) {

@@ -49,8 +49,11 @@ struct Viewer {  // who makes an access, and what they know to be over
 
   bool sees(Access earlier, u32 thread) const {
     if (earlier.touch() == kCopyInFlight) return false;
-    if (earlier.agent() != warp) return earlier.epoch() <= clock->at[earlier.agent()];
-    return earlier.epoch() <= synced || (earlier.thread() == thread && earlier.touch() != kReadByMany);
+    const u32 agent = earlier.agent(), epoch = earlier.epoch();
+    if (epoch <= (agent == warp ? synced : clock->at[agent])) return true;
+    if (agent == warp && earlier.thread() == thread && earlier.touch() != kReadByMany) return true;
+    return agent < kLanes && epoch <= clock->at[kSomeLanes + agent] &&
+           (clock->lanes[agent] >> earlier.thread() % kLanes & 1);
   }
 };
 

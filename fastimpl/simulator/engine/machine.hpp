@@ -103,15 +103,28 @@ SIM_FAILS void fail(const char* kind, u32 pc, const char* pattern, ...) __attrib
 
 // Whatever can touch shared memory has an entry in each vector clock.
 constexpr int kFencedAgents = 32;     // a warp's writes, as far as a proxy fence has published them
-constexpr int kBulkAgents = 64;       // a warp's groups of bulk stores
-constexpr int kWgmmaAgents = 96;      // a warpgroup's groups of wgmma
-constexpr int kMbarrierAgents = 104;  // the copies that complete on an mbarrier, phase by phase
+constexpr int kSomeLanes = 64;        // a warp's accesses, but only those of the lanes in Clock::lanes
+constexpr int kBulkAgents = 96;       // a warp's groups of bulk stores
+constexpr int kWgmmaAgents = 128;     // a warpgroup's groups of wgmma
+constexpr int kMbarrierAgents = 136;  // the copies that complete on an mbarrier, phase by phase
 constexpr int kAgents = 256;
 
 struct Clock {
   u32 at[kAgents];
+  u32 lanes[kLanes];  // for each warp
+
   void join(const Clock& other) {
     for (int i = 0; i < kAgents; ++i) at[i] = at[i] > other.at[i] ? at[i] : other.at[i];
+    for (int i = 0; i < kLanes; ++i) lanes[i] = at[kSomeLanes + i] > at[i] ? lanes[i] | other.lanes[i] : 0;
+  }
+  // What both know. Of single lanes it keeps what either knows, which may hide a race but invents none.
+  void meet(const Clock& other) {
+    Clock least;
+    for (int i = 0; i < kAgents; ++i) least.at[i] = at[i] < other.at[i] ? at[i] : other.at[i];
+    for (int i = 0; i < kLanes; ++i) lanes[i] |= other.lanes[i];
+    for (int i = kSomeLanes; i < kSomeLanes + kLanes; ++i)
+      least.at[i] = at[i] > other.at[i] ? at[i] : other.at[i];
+    std::memcpy(at, least.at, sizeof at);
   }
 };
 
@@ -159,13 +172,18 @@ struct Warp {
     return reinterpret_cast<T*>(registers + operand);
   }
   u32 thread(int lane) const { return index * kLanes + lane; }
-  // Hands what this warp has done to `to`. What it does from now on is not ordered by that.
-  void release(Clock& to) {
-    to.join(clock);
+  // Hands what `lanes` have done, or know to be done, to `to`. What they do from now on is not included.
+  void release(Clock& to, u32 lanes) {
+    Clock known = clock;
+    if (lanes != alive)
+      known.at[index] = synced, known.at[kSomeLanes + index] = clock.at[index], known.lanes[index] |= lanes;
+    to.join(known);
     ++clock.at[index];
   }
   void acquire(const Clock& from) {
+    u32 own_lanes = clock.lanes[index] | from.lanes[index];  // join() takes the whole warp's epoch as known
     clock.join(from);
+    clock.lanes[index] = own_lanes;
     if (from.at[index] > synced) synced = from.at[index];
   }
 };

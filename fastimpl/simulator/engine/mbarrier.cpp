@@ -91,7 +91,7 @@ bool arrive_on_mbarrier(Warp& warp, const Instr& in, u32 lanes) {
   const Mbarrier* released = nullptr;
   for (int lane : Lanes{lanes}) {
     Mbarrier& barrier = find_mbarrier(warp, in, lane, at.address[lane]);
-    if (block.checking() && (in.arg & kArrives) && released != &barrier) warp.release(barrier.open);
+    if (block.checking() && (in.arg & kArrives) && released != &barrier) warp.release(barrier.open, lanes);
     released = &barrier;
     arrive_one(warp, in, lane, barrier);
   }

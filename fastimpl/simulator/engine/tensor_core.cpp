@@ -30,9 +30,9 @@ inline s32 exponent_of(u32 bits, s32 least) {
 }
 
 template <const Format& F>
-s32 decode_all(u32* __restrict bits, s32* __restrict exponent, int count, u32 sign) {
+s32 decode_all(u32* __restrict bits, s32* __restrict exponent, size_t count, u32 sign) {
   s32 top = kZeroExponent;
-  for (int i = 0; i < count; ++i) {
+  for (size_t i = 0; i < count; ++i) {
     bits[i] =
         bits_as<u32>(widen<F>(F.fraction_bits == 10 && F.exponent_bits == 8 ? bits[i] >> 13 : bits[i])) ^
         sign;
@@ -66,22 +66,27 @@ inline Ints larger_of(Ints x, Ints y) { return x > y ? x : y; }
 inline Floats powers_of_two(Ints exponent) { return Floats((exponent + 127) << 23); }
 
 // One step for kWidth rows, in f32 and s32. Returns false, with `sum` untouched, if those cannot hold it.
-inline bool step_quickly(Adder adder, int first, int last, const Fragment<16>& a, int row,
-                         const Fragment<8>& b, int column, Floats& sum) {
-  auto a_exponent = [&](int k) { return *reinterpret_cast<const Ints*>(&a.exponent[k][row]); };
-  auto product = [&](int k) {
-    return *reinterpret_cast<const Floats*>(&a.bits[k][row]) * bits_as<float>(b.bits[k][column]);
+template <int kProducts>
+inline bool step_quickly(Adder adder, size_t first, const Fragment<16>& a, size_t row, const Fragment<8>& b,
+                         size_t column, Floats& sum) {
+  auto exponent = [&](size_t k) {
+    return *reinterpret_cast<const Ints*>(&a.exponent[first + k][row]) + b.exponent[first + k][column];
+  };
+  auto product = [&](size_t k) {
+    return *reinterpret_cast<const Floats*>(&a.bits[first + k][row]) *
+           bits_as<float>(b.bits[first + k][column]);
   };
   Ints top = Ints(sum) << 1 == 0 ? kZeroExponent : (Ints(sum) >> 23 & 0xff) - 127;
-  for (int k = first; k < last; k += 2)
-    top = larger_of(
-        top, larger_of(a_exponent(k) + b.exponent[k][column], a_exponent(k + 1) + b.exponent[k + 1][column]));
+
+#pragma GCC unroll 16
+  for (size_t k = 0; k < kProducts; k += 2) top = larger_of(top, larger_of(exponent(k), exponent(k + 1)));
   top = top < kZeroBelow ? 0 : top;
   Ints trouble = (top + 90) | (100 - top);  // negative where a product or the scale might leave f32's range
   top = trouble < 0 ? 0 : top;
   const Floats scale = powers_of_two(adder.fraction_bits - top);
   Ints even = __builtin_convertvector(sum * scale, Ints), odd = {};
-  for (int k = first; k < last; k += 2) {
+#pragma GCC unroll 16
+  for (size_t k = 0; k < kProducts; k += 2) {
     even += __builtin_convertvector(product(k) * scale, Ints);
     odd += __builtin_convertvector(product(k + 1) * scale, Ints);
   }
@@ -97,14 +102,25 @@ inline bool step_quickly(Adder adder, int first, int last, const Fragment<16>& a
   return true;
 }
 
+template <int kProducts>
+void step_tile(Adder adder, int first, const Fragment<16>& a, const Fragment<8>& b, u32 (*tile)[16]) {
+  for (size_t column = 0; column < 8; ++column)
+    for (size_t row = 0; row < 16; row += kWidth)
+      if (!step_quickly<kProducts>(adder, first, a, row, b, column,
+                                   *reinterpret_cast<Floats*>(&tile[column][row])))
+        for (size_t r = row; r < row + kWidth; ++r)
+          tile[column][r] = step_exactly(adder, first, first + kProducts, a, r, b, column, tile[column][r]);
+}
+
 template <class T, int kRows>
 void gather_as(const Warp& warp, const u32* operands, int count, u32 (*bits)[kRows]) {
   constexpr int kPerRow = 16 / sizeof(T), kGroups = kRows / 8;
   for (int i = 0; i < count; ++i) {
-    const T* from = warp.reg<T>(operands[i]);
-    for (int k = 0; k < kPerRow; ++k)
-      for (int row = 0; row < 8; ++row)
-        bits[i / kGroups * kPerRow + k][i % kGroups * 8 + row] = from[row * kPerRow + k];
+    const T* __restrict from = warp.reg<T>(operands[i]);
+    u32* __restrict to = &bits[i / kGroups * kPerRow][i % kGroups * 8];
+    for (size_t row = 0; row < 8; ++row)
+#pragma GCC unroll 16
+      for (size_t k = 0; k < kPerRow; ++k) to[k * kRows + row] = from[row * kPerRow + k];
   }
 }
 
@@ -149,15 +165,12 @@ void multiply_tile(Adder adder, int depth, const Fragment<16>& a, const Fragment
   for (int i = 0; i < 4; ++i)
     for (int t = 0; t < 4; ++t)
       for (int row = 0; row < 8; ++row) tile[2 * t + i % 2][i / 2 * 8 + row] = sums[i][4 * row + t];
-  for (int first = 0; first < depth; first += adder.products) {
-    const int last = std::min(first + adder.products, depth);
-    for (int column = 0; column < 8; ++column)
-      for (int row = 0; row < 16; row += kWidth)
-        if (!step_quickly(adder, first, last, a, row, b, column,
-                          *reinterpret_cast<Floats*>(&tile[column][row])))
-          for (int r = row; r < row + kWidth; ++r)
-            tile[column][r] = step_exactly(adder, first, last, a, r, b, column, tile[column][r]);
-  }
+  const int products = std::min(adder.products, depth);
+  auto step = products == 4    ? step_tile<4>
+              : products == 8  ? step_tile<8>
+              : products == 16 ? step_tile<16>
+                               : step_tile<32>;
+  for (int first = 0; first < depth; first += products) step(adder, first, a, b, tile);
   for (int i = 0; i < 4; ++i) {
     u32* to = warp.reg(d[i]);
     for (int row = 0; row < 8; ++row)

@@ -98,7 +98,7 @@ void run_wgmma(Warp* group, const Instr& in) {
       load_rows(*group, in, group[w].clock, {in, group[w].reg<u64>(*a_operands)[0], setting(4) != 0}, 16 * w,
                 a_type, a[w]);
     a[w].decode(a_type, depth, setting(2) < 0);
-    for (int i = 0; i < kAgents; ++i) common.at[i] = std::min(common.at[i], group[w].clock.at[i]);
+    common.meet(group[w].clock);
   }
   if (!from_registers) uniform_descriptor(group, in, *a_operands);
   const SharedMatrix b_matrix(in, uniform_descriptor(group, in, rest[0]), setting(from_registers ? 4 : 5));

@@ -1,6 +1,7 @@
 """PTX for the simulator's tests, from NVRTC and from Triton. Neither needs a GPU."""
 
 import functools
+import importlib.util
 import re
 from pathlib import Path
 
@@ -22,6 +23,7 @@ _TRITON_TYPES = {
     torch.float8_e5m2: "fp8e5",
     torch.int64: "i64",
     torch.int32: "i32",
+    torch.uint32: "u32",
     torch.int8: "i8",
     torch.uint8: "u8",
 }
@@ -32,7 +34,9 @@ def cuda_ptx(file, arch="sm_80"):
     """All the kernels of a file in kernels/, which are `extern "C"`."""
     texts = {path.name: path.read_text() for path in (KERNELS / file, *sorted(KERNELS.glob("*.cuh")))}
     first = re.search(r"^KERNEL (?:__\w+\(.*?\) )?(\w+)", texts[file], re.M)[1]
-    return compile_kernel(texts, first, arch, []).ptx
+    cccl = Path(importlib.util.find_spec("cupy").origin).parent / "_core/include/cupy/_cccl"
+    folders = ("cub", "libcudacxx", "thrust") if "#include <cub/" in texts[file] else ()
+    return compile_kernel(texts, first, arch, [f"--include-path={cccl / folder}" for folder in folders]).ptx
 
 
 def cuda_kernel(file, name, arch="sm_80", **options):

@@ -32,6 +32,8 @@ HAZARDS = {
     "too_few_bytes_expected": EARLY,
     "too_many_bytes_expected": "deadlock",
     "stage_refilled_early": RACE,
+    "one_lane_arrives_for_all": RACE,
+    "lanes_arrive_apart": RACE,
     "mbarrier_before_init": RACE,
     "mbarrier_overwritten": "mbarrier misuse",
     "exit_during_load": BUSY,

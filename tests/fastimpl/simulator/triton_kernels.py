@@ -99,10 +99,11 @@ def softmax(x, out, n, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def column_totals(x, sums, maxima, N: tl.constexpr):
+def column_totals(x, sums, maxima, sizes, N: tl.constexpr):
     values = tl.load(x + tl.program_id(0) * N + tl.arange(0, N))
     tl.atomic_add(sums + tl.arange(0, N), values)
     tl.atomic_max(maxima + tl.arange(0, N), values.to(tl.float32))
+    tl.atomic_max(sizes + tl.arange(0, N), tl.abs(values).to(tl.uint32))
 
 
 @triton.jit

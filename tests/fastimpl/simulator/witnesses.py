@@ -1,6 +1,6 @@
 """Witnesses: kernels from another compiler that must give exactly the right answer in the simulator.
 
-Our kernels and the simulator could share a misreading of the PTX ISA. Triton's code generator cannot.
+Our kernels and the simulator could share a misreading of the PTX ISA. Triton and CUB cannot.
 Each witness checks its result, and returns the counters of its launch. Inputs are small integers, so every
 order of summation gives the same bits.
 """
@@ -12,7 +12,7 @@ import torch
 
 from tests.fastimpl.simulator import gluon_kernels
 from tests.fastimpl.simulator import triton_kernels as kernels
-from tests.fastimpl.simulator.compilers import Descriptor, TritonLaunch
+from tests.fastimpl.simulator.compilers import Descriptor, TritonLaunch, cuda_kernel
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -193,9 +193,11 @@ def transpose(arch, dtype, warps):
 def atomics(arch, dtype):
     x = integers(7, 512, dtype=dtype, most=20)
     sums, maxima = torch.zeros(512, dtype=dtype), torch.full((512,), -99.0)
-    counters = TritonLaunch(kernels.column_totals, arch, (x, sums, maxima), {"N": 512}).run((7,))
+    sizes = torch.zeros(512, dtype=torch.uint32)
+    counters = TritonLaunch(kernels.column_totals, arch, (x, sums, maxima, sizes), {"N": 512}).run((7,))
     assert torch.equal(sums, x.sum(0))
     assert torch.equal(maxima, x.amax(0).float())
+    assert torch.equal(sizes.long(), x.abs().amax(0).long())
     return counters
 
 
@@ -221,4 +223,14 @@ def function_call(arch):
     out = torch.empty(9, dtype=torch.int32)
     counters = TritonLaunch(kernels.collatz, arch, (out,), {}).run((9,))
     assert out.tolist() == [0, 1, 7, 2, 5, 8, 16, 3, 19]
+    return counters
+
+
+@witness(("sm_80",))
+def cub_segmented_sums(arch):
+    values, heads = integers(32, dtype=torch.int32, most=99), torch.zeros(32, dtype=torch.int32)
+    starts, sums = [0, 1, 7, 20, 31], torch.empty_like(values)
+    heads[starts] = 1
+    counters = cuda_kernel("cub.cu", "segmented_sums", arch)((1,), (32,), (values, heads, sums))
+    assert sums[starts].tolist() == [part.sum() for part in values.tensor_split(starts[1:])]
     return counters

@@ -210,6 +210,28 @@ KERNEL stage_refilled_early(ARGUMENTS) {
   wait(&full, 1);
 }
 
+KERNEL one_lane_arrives_for_all(ARGUMENTS) {
+  TMA_PROLOGUE(4)
+  s[ME] = 0;
+  __syncthreads();
+  s[ME] = in[ME];  // one_lane_arrives_for_all
+  if (!faulty) __syncwarp();
+  if (ME % 32 == 0) arrive(&empty);
+  wait(&empty, 0);
+  out[ME] = s[MIRROR];  // one_lane_arrives_for_all
+}
+
+KERNEL lanes_arrive_apart(ARGUMENTS) {  // each arrival covers its own lanes, also for the rest of their warp
+  TMA_PROLOGUE(128 - 64 * faulty)
+  s[ME] = 0;
+  __syncthreads();
+  s[ME] = in[MIRROR ^ 1];  // lanes_arrive_apart
+  if (ME % 2) arrive(&empty);
+  if (ME % 2 == 0 && !faulty) arrive(&empty);
+  wait(&empty, 0);
+  out[ME] = s[ME ^ 1];  // lanes_arrive_apart
+}
+
 KERNEL mbarrier_before_init(ARGUMENTS) {
   __shared__ u64 barrier;
   if (ME == 0) init(&barrier, 128);  // mbarrier_before_init
