@@ -17,7 +17,7 @@ from fastimpl.simulator.errors import KernelFault, excerpt
 from fastimpl.simulator.layout import ModuleMemory
 from fastimpl.simulator.parser import parse
 
-_MAX_STEPS = 2**30  # of one block: some seconds
+_MAX_STEPS = 2**29  # of one block: some seconds, or 8 billion multiply-adds on tensor cores
 
 
 def load(ptx: str | bytes, check: bool = True, *, seed: int | None = None) -> "Module":

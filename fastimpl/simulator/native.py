@@ -128,7 +128,13 @@ def build() -> Path:
         if done.returncode or not (folder / "engine.so").exists():
             raise BuildError(f"{compiler} could not build the simulator. {_INSTALL}\n{done.stderr[-2000:]}")
 
-    key = [*chosen, *_FLAGS, *tuning, _processor(), *(path.read_bytes() for path in sources)]
+    key: list[str | bytes] = [
+        *chosen,
+        *_FLAGS,
+        *tuning,
+        _processor(),
+        *(path.read_bytes() for path in sources),
+    ]
     return cache.entry("simulator", key, compile_into) / "engine.so"
 
 

@@ -16,7 +16,7 @@ using BitsOf = std::conditional_t<sizeof(T) == 8, u64, u32>;
 template <class T>
 T smaller(T a, T b) {
   T both = bits_as<T>(bits_as<BitsOf<T>>(a) | bits_as<BitsOf<T>>(b));
-  return a == b ? both : (a < b) | (b != b) ? a : b;
+  return a == b ? both : ((a < b) | (b != b)) ? a : b;
 }
 
 template <class T>
@@ -58,8 +58,8 @@ void add_arithmetic(Table& t, const char* type, const char* unary, const char* b
 void add_floating(Table& t) {
   add_arithmetic<float>(t, "f32", "F f ", "F f f ");
   add_arithmetic<double>(t, "f64", "D d ", "D d d ");
-  t.lanewise("min.NaN.f32 ftz", [](float a, float b) { return (a != a) | (b != b) ? NAN : smaller(a, b); });
-  t.lanewise("max.NaN.f32 ftz", [](float a, float b) { return (a != a) | (b != b) ? NAN : larger(a, b); });
+  t.lanewise("min.NaN.f32 ftz", [](float a, float b) { return ((a != a) | (b != b)) ? NAN : smaller(a, b); });
+  t.lanewise("max.NaN.f32 ftz", [](float a, float b) { return ((a != a) | (b != b)) ? NAN : larger(a, b); });
   t.lanewise("ex2.approx.f32 ftz", [](float a) { return float(std::exp2(double(a))); }).cost = 32;
   t.lanewise("lg2.approx.f32 ftz", [](float a) { return float(std::log2(double(a))); }).cost = 32;
   t.lanewise("sin.approx.f32 ftz", [](float a) { return float(std::sin(double(a))); }).cost = 64;

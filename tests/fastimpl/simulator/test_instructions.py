@@ -27,7 +27,7 @@ INTEGERS = {
 
 def apply(code, result_type, *sources):
     """Runs `code` on each element. It finds the sources in a, b, c and e, and leaves the result in d."""
-    arrays = [np.empty(len(sources[0]), result_type), *map(np.ascontiguousarray, sources)]
+    arrays = [np.empty(len(sources[0]), result_type), *(source.copy() for source in sources)]
     names = "dabce"[: len(arrays)]
     lines = [".reg .b32 i, n; .reg .b64 at; .reg .pred p, q;"]
     lines += ["mov.u32 i, %ctaid.x; mov.u32 n, %tid.x; mad.lo.u32 i, i, 1024, n;"]

@@ -9,6 +9,8 @@ from tests.fastimpl.simulator import shipped
 from tests.fastimpl.simulator.compilers import cuda_kernel
 from tests.fastimpl.simulator.witnesses import WITNESSES
 
+pytestmark = pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
+
 
 @pytest.mark.parametrize("name", WITNESSES)
 def test_witness_gives_the_exact_answer(name):
