@@ -18,6 +18,7 @@ COMMANDS = {
     "list": ("conformance.cli.listing", "List the cases of a level, or the clauses."),
     "report": ("conformance.cli.report", "Summarise a run, or merge several, and write the report."),
     "diff": ("conformance.cli.diff", "Say what changed between two runs."),
+    "explain": ("conformance.cli.explain", "Shrink a failing case, and say where and how it goes wrong."),
     "replay": ("conformance.cli.replay", "Judge a divergence that shadow mode saved."),
     "expect": ("conformance.cli.expect", "Write a first expectations file from a run."),
     "bench": ("conformance.cli.bench", "Measure fastimpl: timings on a GPU, and counts without one."),

@@ -21,7 +21,7 @@ from conformance.runner.settings import Settings
 DEFAULT_OUT = Path("reports/latest")
 
 
-def _comma_list(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> list[str]:
+def comma_list(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> list[str]:
     names = [name.strip() for value in values for name in value.split(",") if name.strip()]
     if values and not names:
         raise click.BadParameter("the list is empty")
@@ -37,7 +37,7 @@ def _shard(ctx: click.Context, param: click.Parameter, value: str | None) -> tup
     return int(match[1]), int(match[2])
 
 
-def _seconds(ctx: click.Context, param: click.Parameter, value: float | None) -> float | None:
+def positive_seconds(ctx: click.Context, param: click.Parameter, value: float | None) -> float | None:
     if value is not None and not (math.isfinite(value) and 0 < value <= 1e6):
         raise click.BadParameter("give a positive number of seconds, up to a million")
     return value
@@ -56,7 +56,7 @@ def _seconds(ctx: click.Context, param: click.Parameter, value: float | None) ->
     "--devices",
     multiple=True,
     metavar="LIST",
-    callback=_comma_list,
+    callback=comma_list,
     help="cuda:N, sim:sm_80, sim:sm_90a or cpu. Default: every visible GPU, else the simulator or the CPU.",
 )
 @click.option("--each", is_flag=True, help="Run every case on every device, and compare their bits.")
@@ -67,7 +67,7 @@ def _seconds(ctx: click.Context, param: click.Parameter, value: float | None) ->
     "--require",
     multiple=True,
     metavar="LIST",
-    callback=_comma_list,
+    callback=comma_list,
     help="Clauses or layers that must be supported.",
 )
 @click.option(
@@ -90,7 +90,7 @@ def _seconds(ctx: click.Context, param: click.Parameter, value: float | None) ->
 @click.option(
     "--timeout",
     type=float,
-    callback=_seconds,
+    callback=positive_seconds,
     metavar="SECONDS",
     help="Per case. Default: 300, or 1800 at full.",
 )

@@ -24,10 +24,17 @@ def offered(namespace: Any, name: str) -> Any:
 
 
 def recipe(namespace: Any, case: Case) -> Any:
-    kind = offered(namespace, RECIPES[case.recipe])
+    kind, options = offered(namespace, RECIPES[case.recipe]), recipe_options(case)
+    if "fp8_format" in options:
+        options["fp8_format"] = getattr(offered(namespace, "Format"), case.format)
+    return kind(**options)
+
+
+def recipe_options(case: Case) -> dict[str, Any]:
+    """The format is given by its name."""
     options: dict[str, Any] = {}
     if case.format != "default":
-        options["fp8_format"] = getattr(offered(namespace, "Format"), case.format)
+        options["fp8_format"] = case.format
     if case.recipe == "delayed":
         options["amax_history_len"] = case.history
     if case.margin:
@@ -36,7 +43,7 @@ def recipe(namespace: Any, case: Case) -> Any:
         options["amax_compute_algo"] = "most_recent"
     if case.other_scales:
         options["use_power_2_scales" if case.recipe == "current" else "use_f32_scales"] = True
-    return kind(**options)
+    return options
 
 
 def region(namespace: Any, case: Case) -> AbstractContextManager[Any]:

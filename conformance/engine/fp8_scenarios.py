@@ -15,34 +15,36 @@ from conformance.engine.fp8_state import judge_bytes
 from conformance.engine.judge import Judge
 
 
-def _quantizers(namespace: Any, case: Case, device: str) -> list[Any]:
-    def make(name: str, *args: Any, **options: Any) -> Any:
-        return fp8_regions.offered(namespace, name)(*args, **options)
+def quantizer_calls(case: Case) -> list[tuple[str, torch.dtype, dict[str, Any]]]:
+    """Each quantizer of the case's recipe: its class, its format and its options."""
+    pow_2 = {"force_pow_2_scales": case.other_scales != (case.recipe == "block")}
+    kinds: dict[str, list[tuple[str, dict[str, Any]]]] = {
+        "delayed": [("Float8Quantizer", {})],
+        "current": [("Float8CurrentScalingQuantizer", pow_2)],
+        "block": [("Float8BlockQuantizer", pow_2 | {"block_scaling_dim": dim}) for dim in (1, 2)],
+        "mx": [("MXFP8Quantizer", {})],
+    }
+    formats = (torch.float8_e4m3fn, torch.float8_e5m2)
+    return [(name, fp8, options) for fp8 in formats for name, options in kinds[case.recipe]]
 
+
+def _quantizers(namespace: Any, case: Case, device: str) -> list[Any]:
     found = []
-    for fp8 in (torch.float8_e4m3fn, torch.float8_e5m2):
+    for name, fp8, options in quantizer_calls(case):
+        arguments: list[Any] = [fp8, device] if case.recipe == "current" else [fp8]
         if case.recipe == "delayed":
-            found.append(
-                make(
-                    "Float8Quantizer",
-                    torch.full((1,), 1.5, device=device),
-                    torch.zeros(1, device=device),
-                    fp8,
-                )
-            )
-        elif case.recipe == "current":
-            found.append(
-                make("Float8CurrentScalingQuantizer", fp8, device, force_pow_2_scales=case.other_scales)
-            )
-        elif case.recipe == "block":
-            pow_2 = not case.other_scales
-            found += [
-                make("Float8BlockQuantizer", fp8, force_pow_2_scales=pow_2, block_scaling_dim=d)
-                for d in (1, 2)
-            ]
-        else:
-            found.append(make("MXFP8Quantizer", fp8))
+            arguments = [torch.full((1,), 1.5, device=device), torch.zeros(1, device=device), fp8]
+        found.append(fp8_regions.offered(namespace, name)(*arguments, **options))
     return found
+
+
+def samples(values: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
+    """What the quantizers are given."""
+    return {
+        "the input": values,
+        "every magnitude": _across_the_range(values, dtype),
+        "a tiny amax": values.sign() * 2 * SMALLEST_NORMAL,
+    }
 
 
 def _across_the_range(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -60,12 +62,7 @@ def _across_the_range(x: Tensor, dtype: torch.dtype) -> Tensor:
 def quantizer(judge: Judge) -> None:
     case, actor, notes = judge.case, judge.actor, judge.notes
     values = judge.data.input(Call(0, 0, None, case.m_splits))
-    tiny = values.sign() * 2 * SMALLEST_NORMAL
-    for label, x in (
-        ("the input", values),
-        ("every magnitude", _across_the_range(values, actor.dtype)),
-        ("a tiny amax", tiny),
-    ):
+    for label, x in samples(values, actor.dtype).items():
         x = x.to(actor.dtype)
         ours, theirs = (
             _quantizers(refimpl, case, judge.data.device),

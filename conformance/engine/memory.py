@@ -41,7 +41,7 @@ def lay_out(values: Tensor, layout: str, guard: float = math.nan) -> tuple[Tenso
     `uniform` is the layout of `out.sum()`'s gradient, with every stride 0.
     """
     shape = tuple(values.shape)
-    strides = _strides(shape, layout)
+    strides = strides_of(shape, layout)
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     length = 2 * GUARD + 1 + (span if values.numel() else 0)
     if layout == "vast":  # its pages stay untouched, and so cost nothing
@@ -55,7 +55,7 @@ def lay_out(values: Tensor, layout: str, guard: float = math.nan) -> tuple[Tenso
     return view, view if layout == "vast" else memory
 
 
-def _strides(shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
+def strides_of(shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
     *lead, width = shape
     if layout in ("broadcast", "uniform"):
         return (*(0 for _ in lead), int(layout == "broadcast"))

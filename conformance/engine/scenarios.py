@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from conformance.cases.case import GROUPED
+from conformance.cases.case import GROUPED, Case
 from conformance.cases.parameters import slots
 from conformance.cases.program import Call
 from conformance.engine import fp8_scenarios, relations
@@ -89,10 +89,10 @@ def init(judge: Judge) -> None:
             judge.notes.require("API-10", f"the values of a new {slot.name}", [expected[slot.whole]], found)
 
 
-def misuse(judge: Judge) -> None:
-    case = judge.case
+def mistakes(case: Case) -> dict[str, tuple[Call, int]]:
+    """Bad calls, each with the number of columns that its input has too many."""
     good = Call(0, 0, None, case.m_splits)
-    mistakes = {"an input that is too wide": (good, 8), "an input that is too narrow": (good, -1)}
+    found = {"an input that is too wide": (good, 8), "an input that is too narrow": (good, -1)}
     if case.layer in GROUPED:
         first, *rest = case.splits
         for label, splits in {
@@ -101,8 +101,14 @@ def misuse(judge: Judge) -> None:
             "a negative split": (-1, *rest[:-1], sum(rest[-1:]) + first + 1),
             "too few splits": (sum(case.splits),) if rest else (),
         }.items():
-            mistakes[label] = (replace(good, splits=splits), 0)
-    for label, (call, extra) in mistakes.items():
+            found[label] = (replace(good, splits=splits), 0)
+    return found
+
+
+def misuse(judge: Judge) -> None:
+    case = judge.case
+    good = Call(0, 0, None, case.m_splits)
+    for label, (call, extra) in mistakes(case).items():
         actor = relations.rehearse(judge, case, steps=1)
         watch = Watch(limit=None)
         for books in actor.all_books:

@@ -1,0 +1,139 @@
+"""`conformance explain`."""
+
+import contextlib
+import shlex
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from conformance import cases
+from conformance.assessment import count
+from conformance.cli.run import comma_list, positive_seconds
+from conformance.cli.terminal import inert
+from conformance.contract import CLAUSES
+from conformance.debug.shrink import action_at, symptom
+from conformance.devices import Device, parse_device
+from conformance.records import Record
+
+if TYPE_CHECKING:
+    from conformance.debug.bench import Bench
+
+MOST_STEPS = 16
+
+
+@click.command("explain")
+@click.argument("case")
+@click.argument("subject", default="fastimpl")
+@click.option(
+    "--devices",
+    multiple=True,
+    metavar="LIST",
+    callback=comma_list,
+    help="As for `run`. The first on which the case fails is used.",
+)
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path),
+    default=Path("reports/explain"),
+    show_default=True,
+    metavar="DIR",
+    help="Where to write the script.",
+)
+@click.option(
+    "--timeout",
+    type=float,
+    default=300,
+    callback=positive_seconds,
+    metavar="SECONDS",
+    help="Per case. Default: 300.",
+)
+@click.option("--pdb", is_flag=True, help="Stop in the debugger where the smallest case first goes wrong.")
+def command(case: str, subject: str, devices: list[str], out: Path, timeout: float, pdb: bool) -> None:
+    """Shrink a failing CASE, say where and how it first goes wrong, and write a script that repeats it.
+
+    The exit status is 0 if CASE passes on SUBJECT, and 1 if it fails or is not checked.
+    """
+    parsed, named = cases.parse(case), [parse_device(name) for name in devices]
+    from conformance.debug.bench import IsolatedBench
+
+    with contextlib.closing(IsolatedBench(subject)) as bench:
+        outcomes = []
+        for device in bench.devices(named):
+            record = bench.run(parsed, device, timeout)
+            where = f"{subject} on {device.name}{' (simulated)' * device.simulated}"
+            _say(f"{parsed.id} with {where}: {record.outcome}")
+            if symptom(record):
+                smallest = _explain(record, bench, device, out, timeout)
+                break
+            outcomes.append(record.outcome)
+            _say(*filter(None, [record.message]))
+        else:
+            raise SystemExit(int("pass" not in outcomes))
+    again = ["conformance", "run", subject, "--case", smallest.case, "--devices", device.name]
+    _field("Again", shlex.join([*again, "--out", "reports/repeat"]))
+    if pdb:
+        _debug(smallest, subject, device)
+    raise SystemExit(1)
+
+
+def _say(*lines: str) -> None:
+    for line in lines:
+        click.echo(inert(line))
+
+
+def _field(name: str, text: str) -> None:
+    _say(f"{name + ':':12}{textwrap.indent(text.rstrip(), ' ' * 12).lstrip()}")
+
+
+def _explain(failure: Record, bench: "Bench", device: Device, out: Path, timeout: float) -> Record:
+    from conformance.debug.explain import choose, explain, save
+
+    if failure.findings:
+        first = failure.findings[0]
+        action = action_at(failure, first.step)[1]
+        _say(f"It first goes wrong at step {first.step} ({action}), in {first.tensor}.")
+    explanation = explain(failure, bench, device, timeout)
+    record = explanation.record
+    _say("")
+    effort = count(explanation.trials, "trial") if explanation.finished else "stopped for time"
+    _field("Smallest", f"{record.case}  ({effort})")
+    if record.findings:
+        _describe(record, explanation.stage)
+    else:
+        _field(record.outcome.capitalize(), record.message)
+    script, confirmed = choose(bench.scripts(record, device, timeout), record)
+    notes = ["it fails in a new process" if confirmed else "it was not seen to fail in a new process"]
+    notes += ["it needs the suite to set the case up"] * (not script.standalone)
+    _field("Script", f"{save(script, record, out)}  ({'; '.join(notes)})")
+    return record
+
+
+def _describe(record: Record, stage: str) -> None:
+    first, clause = record.findings[0], CLAUSES[record.findings[0].clause]
+    _field("Clause", textwrap.fill(f"{clause.id} {clause.title}. {clause.text}", 98))
+    _field("Step", f"{first.step}, {action_at(record, first.step)[1]}")
+    _field("Stage", stage)
+    _field("Tensor", f"{first.tensor}: {first.message}")
+    if first.pattern:
+        _field("Looks like", first.pattern)
+    if others := [f"{f.tensor} ({f.clause}, step {f.step})" for f in record.findings[1:]]:
+        _field("Also wrong", textwrap.fill(", ".join(others), 98))
+    lines = [line for line in record.steps if line.step <= first.step][-MOST_STEPS:]
+    rows = [("step", "tensor", "expected", "observed")]
+    rows += [(f"{c.step} {c.action}", c.tensor, c.expected, c.observed + "  <--" * (not c.ok)) for c in lines]
+    widths = [max(len(row[column]) for row in rows) for column in range(3)]
+    table = ["  " + "  ".join(map(str.ljust, row, [*widths, 0])) for row in rows]
+    _say("", *[*table, ""] * bool(lines))
+
+
+def _debug(record: Record, subject: str, device: Device) -> None:
+    from conformance import subjects
+    from conformance.debug.inspection import debug
+
+    case = cases.parse(record.case)
+    if case.ranks or not record.findings:
+        _say("--pdb cannot stop in another process, or in one that has died. Start from the script.")
+    else:
+        debug(case, subjects.load(subject), device, record.findings[0])

@@ -1,0 +1,140 @@
+"""Runs cases on a subject for `explain`, in this process or in one that may die."""
+
+import multiprocessing
+import pickle
+import signal
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any
+
+from conformance import subjects
+from conformance.cases.case import Case
+from conformance.debug import script
+from conformance.debug.script_probes import Inexpressible
+from conformance.devices import Device, default_devices, require_match, require_present
+from conformance.engine import run_case
+from conformance.errors import UsageError
+from conformance.records import Outcome, Record
+from conformance.runner import process
+
+START_SECONDS = 600  # for importing the subject
+
+
+class Bench:
+    def __init__(self, subject: str) -> None:
+        self.subject = subjects.load(subject)
+
+    def devices(self, named: list[Device]) -> list[Device]:
+        for device in named:
+            require_match(self.subject, device)
+            require_present(device)
+        return named or default_devices(self.subject)
+
+    def run(self, case: Case, device: Device, seconds: float) -> Record:
+        return run_case(case, self.subject, device)
+
+    def scripts(self, record: Record, device: Device, seconds: float) -> list[script.Script]:
+        """The better one first."""
+        fallback = script.through_the_suite(record, self.subject, device)
+        try:
+            return [script.standalone(record, self.subject, device), fallback]
+        except Inexpressible:
+            return [fallback]
+
+
+class _Died(Exception):
+    def __init__(self, outcome: Outcome, message: str) -> None:
+        super().__init__(message)
+        self.outcome = outcome
+
+
+class IsolatedBench(Bench):
+    """The subject lives in a child process. A crash or a hang costs only the trial that met it."""
+
+    def __init__(self, subject: str) -> None:
+        self._name = subject
+        self._child: tuple[Connection, int, str] | None = None
+
+    def devices(self, named: list[Device]) -> list[Device]:
+        return self._must("devices", START_SECONDS, named)
+
+    def run(self, case: Case, device: Device, seconds: float) -> Record:
+        try:
+            record = self._ask("run", seconds, case, device, seconds)
+        except _Died as death:
+            return Record(case.id, device.name, death.outcome, layer=case.layer, message=str(death))
+        if device.is_gpu and record.outcome == "error" and "CUDA" in record.message.upper():
+            self.close()  # a device fault spoils every later launch of that process
+        return record
+
+    def scripts(self, record: Record, device: Device, seconds: float) -> list[script.Script]:
+        return self._must("scripts", seconds, record, device, seconds)
+
+    def close(self, state: str = "unwanted") -> tuple[int | None, str]:
+        if self._child is None:
+            return None, ""
+        (connection, pid, log), self._child = self._child, None
+        ended = process.reap(pid, log, state)
+        connection.close()
+        return ended
+
+    def _must(self, method: str, seconds: float, *arguments: Any) -> Any:
+        try:
+            return self._ask(method, seconds, *arguments)
+        except _Died as death:
+            raise UsageError(f"the process that holds {self._name} ended: {death}") from death
+
+    def _ask(self, method: str, seconds: float, *arguments: Any) -> Any:
+        if self._child is None:
+            self._start()
+        assert self._child is not None
+        self._child[0].send((method, arguments))
+        return self._answer(seconds)
+
+    def _start(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        ours, theirs = context.Pipe()
+        context.Process(target=_serve, args=(theirs, self._name)).start()
+        theirs.close()
+        self._child = (ours, *ours.recv())
+        self._answer(START_SECONDS)
+
+    def _answer(self, seconds: float) -> Any:
+        assert self._child is not None
+        connection = self._child[0]
+        if not connection.poll(seconds):
+            raise _Died("timeout", f"no answer in {seconds:.0f} s\n{_tail(self.close('hung')[1])}")
+        try:
+            kind, value = connection.recv()
+        except (EOFError, OSError):
+            status, output = self.close("dead")
+            cause = signal.strsignal(-status) if status and status < 0 else f"exit status {status}"
+            raise _Died("crash", f"{cause}\n{_tail(output)}") from None
+        if kind != "result":
+            raise (UsageError if kind == "usage" else RuntimeError)(value)
+        return value
+
+
+def _tail(output: str) -> str:
+    """A dump of the stack begins with its innermost frame."""
+    start = max(output.rfind("Fatal Python error"), output.rfind("Stack (most recent call first)"))
+    return "\n".join(output[start:].splitlines()[:8] if start >= 0 else output.splitlines()[-8:])
+
+
+def _serve(connection: Connection, subject: str) -> None:
+    connection.send(process.isolate())
+    bench, method, arguments = None, "", ()
+    while True:
+        try:
+            bench = bench or Bench(subject)
+            answer = "result", getattr(bench, method)(*arguments) if method else None
+        except UsageError as error:
+            answer = "usage", str(error)
+        except Exception:
+            answer = "error", traceback.format_exc()
+        connection.send_bytes(pickle.dumps(answer))  # `send` would put tensors into shared memory
+        try:
+            method, arguments = connection.recv()
+        except EOFError:
+            return
+        process.forget_output()

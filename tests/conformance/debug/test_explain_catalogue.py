@@ -1,0 +1,42 @@
+"""`explain` on every fault of the catalogue that needs no GPU."""
+
+import time
+from fnmatch import fnmatchcase
+
+import pytest
+
+from conformance.debug.bench import Bench
+from conformance.debug.explain import explain
+from conformance.debug.shrink import action_at
+from conformance.faults.entries import faults
+from conformance.faults.hunt import device_for, witness
+from conformance.faults.planting import host
+from tests.conformance.debug.scripts import verdicts
+
+# Only the suite can start ranks. Its `noop_cat` check has no script either.
+NEEDS_THE_SUITE = ("FS-", "TP-", "CAT-")
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("name", [name for name, fault in faults().items() if not fault.gpus])
+def test_explain_names_the_tensor_and_the_step(name, tmp_path, record_property):
+    fault, bench = faults()[name], Bench(f"fault:{name}")
+    failure, device = witness(fault), device_for(fault)
+    if failure is None and fault.level == "full":
+        pytest.skip("this machine has no room for the case that shows it")
+    started = time.process_time()
+    explanation = explain(failure, bench, device, timeout=300)
+    record = explanation.record
+    script = bench.scripts(record, device, 300)[0]
+    record_property("cpu_seconds", time.process_time() - started)
+    record_property("explanation", f"{record.case} | {explanation.stage} | {record.findings[0].pattern}")
+
+    first = record.findings[0]
+    found = (first.clause, first.tensor, action_at(record, first.step)[0])
+    assert all(map(fnmatchcase, found, (fault.clause, fault.tensor, fault.step))), (record.case, found)
+    assert script.standalone != fault.clause.startswith(NEEDS_THE_SUITE)
+    if script.standalone and fault.level != "full":
+        faulty, sound = verdicts(script, record, tmp_path, bench.subject, host(fault))
+        assert sound == "passes", script.text
+        loud = fault.clause in ("RUN-1", "FP-16")
+        assert faulty.startswith("raises" if loud else "fails"), f"{faulty}\n{script.text}"
