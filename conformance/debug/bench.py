@@ -96,7 +96,8 @@ class IsolatedBench(Bench):
         ours, theirs = context.Pipe()
         context.Process(target=_serve, args=(theirs, self._name)).start()
         theirs.close()
-        self._child = (ours, *ours.recv())
+        pid, log = ours.recv()
+        self._child = ours, pid, log
         self._answer(START_SECONDS)
 
     def _answer(self, seconds: float) -> Any:

@@ -20,6 +20,7 @@ from conformance.debug.script_probes import Inexpressible, Probe, probe_for
 from conformance.debug.script_steps import Steps
 from conformance.debug.shrink import action_at
 from conformance.devices import Device
+from conformance.engine.floats import DTYPES
 from conformance.records import Finding, Record
 from conformance.subjects import BUILT_IN, Subject
 
@@ -67,25 +68,16 @@ def standalone(record: Record, subject: Subject, device: Device) -> Script:
         probe, count = probe_for_check(steps, finding)
     else:
         probe, count = _probe(steps, subject, device, finding), finding.step
-    functions, results = [_function("run", steps, probe, count)], "run({})"
+    functions, results = [function("run", steps, probe, count)], "run({})"
     if finding and finding.clause in ("REL-1", "REL-3", "REL-4"):
         other = {"REL-1": "run({0})", "REL-3": "run({0}, variant=True)", "REL-4": "run_plainly({0})"}
         results = f"run({{0}}), {other[finding.clause]}"
         if finding.clause == "REL-4":
             plain = replace(case, delay="off", recompute="off", keep_input=False, inside=False)
-            functions.append(
-                _function("run_plainly", Steps(plain, tensors, steps.passes_device), probe, None)
-            )
-    inline = sum(t.numel() for t in tensors.values()) <= MOST_INLINE
-    code = "\n\n\n".join([*functions, _check(probe, results)])
-    helpers = [
-        inspect.getsource(getattr(script_helpers, n)).rstrip()
-        for n in HELPERS
-        if re.search(rf"(?<![.\w]){n}\(", code)
-    ]
-    given = [_given(steps.data.dtype, tensors, inline)] if tensors else []
-    body = "\n\n\n".join([_settings(device), code, *helpers, *given])
-    return Script(_assemble(record, body, subject), True, {} if inline else tensors)
+            functions.append(function("run_plainly", Steps(plain, tensors, steps.passes_device), probe, None))
+    inline = sum(tensor.numel() for tensor in tensors.values()) <= MOST_INLINE
+    text = assemble(record, subject, device, [*functions, _check(probe, results)], tensors, inline)
+    return Script(text, True, {} if inline else tensors)
 
 
 def through_the_suite(record: Record, subject: Subject, device: Device) -> Script:
@@ -96,7 +88,8 @@ def through_the_suite(record: Record, subject: Subject, device: Device) -> Scrip
         "",
         'if __name__ == "__main__":',
         f"    subject = subjects.load({_absolute(subject.name)!r})",
-        f"    record = engine.run_case(cases.parse({record.case!r}), subject, devices.Device({device.name!r}))",
+        f"    case = cases.parse({record.case!r})",
+        f"    record = engine.run_case(case, subject, devices.Device({device.name!r}))",
         '    print(record.outcome, record.message, *record.findings[:1], sep="\\n")',
         '    assert record.outcome == "pass"',
     ]
@@ -119,7 +112,8 @@ def _takes_device(subject: Subject, case: Case) -> bool:
     return "device" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
-def _function(name: str, steps: Steps, probe: Probe, count: int | None) -> str:
+def function(name: str, steps: Steps, probe: Probe, count: int | None = None) -> str:
+    """A function that takes the first `count` steps, and returns what the probe looks at."""
     if count != -1:
         steps.construct()
         steps.say(*probe.setup)
@@ -218,7 +212,21 @@ def _heading(record: Record) -> str:
     return f'"""{record.case}\n\n{textwrap.fill(summary, 110)}\n"""\n'
 
 
-def _assemble(record: Record, body: str, subject: Subject) -> str:
-    body += '\n\nif __name__ == "__main__":\n' + textwrap.indent("\n".join(_main(subject)), "    ")
+def assemble(
+    record: Record,
+    subject: Subject,
+    device: Device,
+    functions: list[str],
+    tensors: dict[str, Tensor],
+    inline: bool,
+) -> str:
+    """The functions, with the helpers, the data and the imports that they turn out to need."""
+    code = "\n\n\n".join(functions)
+    used = [name for name in HELPERS if re.search(rf"(?<![.\w]){name}\(", code)]
+    parts = [_settings(device), code, *(inspect.getsource(getattr(script_helpers, n)).rstrip() for n in used)]
+    if tensors:
+        parts.append(_given(DTYPES[parse(record.case).dtype], tensors, inline))
+    parts.append('if __name__ == "__main__":\n' + textwrap.indent("\n".join(_main(subject)), "    "))
+    body = "\n\n\n".join(parts)
     imports = "\n".join(line for word, line in IMPORTS.items() if re.search(word, body)).lstrip()
     return f"{_heading(record)}\n{imports}\n\n{body}\n"

@@ -117,7 +117,7 @@ def _simpler(case: Case, name: str) -> Iterator[Case]:
     """The case with simpler values of one option, the simplest first."""
     for value in _simpler_values(name, getattr(case, name)):
         alone = replace(case, **{name: value})
-        companions = {other: OPTIONS[other].default for other in TOGETHER.get(name, ())}
+        companions: dict[str, Any] = {other: OPTIONS[other].default for other in TOGETHER.get(name, ())}
         for candidate in (alone, replace(alone, **companions)) if objection(alone) else (alone,):
             yield replace(candidate, **fixed_options(candidate)) if candidate.ranks else candidate
 

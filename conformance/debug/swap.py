@@ -28,8 +28,8 @@ class _LikeTorch:
     set_extra_state = nn.Module.set_extra_state
 
 
-class _TorchLinear(_LikeTorch, refimpl.Linear):  # type: ignore[misc]
-    def forward(self, input: Tensor) -> Tensor:
+class _TorchLinear(_LikeTorch, refimpl.Linear):
+    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
         return super().forward(input)
 
 
@@ -51,11 +51,11 @@ class _LikeTorchNorm(_LikeTorch):
         return note("output", y.to(dtype).view(input.shape))
 
 
-class _TorchLayerNorm(_LikeTorchNorm, refimpl.LayerNorm):  # type: ignore[misc]
+class _TorchLayerNorm(_LikeTorchNorm, refimpl.LayerNorm):
     pass
 
 
-class _TorchRMSNorm(_LikeTorchNorm, refimpl.RMSNorm):  # type: ignore[misc]
+class _TorchRMSNorm(_LikeTorchNorm, refimpl.RMSNorm):
     pass
 
 
