@@ -234,6 +234,8 @@ def huge(layer: str) -> Iterator[Case]:
         grid(rows=17, repeat=4096, width=16, out=16, data="integers"),
         grid(rows=3, x="vast"),
         grid(rows=3, dy="vast"),
+        grid(rows=48, repeat=2048, width=[16, 32768], out=16, data="integers", recipe="current"),
+        grid(rows=48, repeat=2048, width=16, out=32768, data="integers", recipe="current"),
         grid(rows=144, recipe="current", x="vast"),
         grid(rows=144, recipe="current", dy="vast"),
         grid(rows=17, repeat=4096, width=32768, out=16, data="integers"),

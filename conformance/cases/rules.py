@@ -119,7 +119,13 @@ RULES += [
     (lambda c: not 1 <= c.history <= 1024 or c.margin > 16, "history is 1 to 1,024, and margin at most 16"),
     (lambda c: c.other_scales and c.recipe not in ("current", "block"), "this needs current or block"),
     (lambda c: c.fp8 and not _fp8_sizes_fit(c), "FP8 needs multiples of 16, and mx of 32"),
-    (lambda c: c.fp8 and (c.repeat > 1 or c.schedule == "retain"), "FP8 takes neither repeat nor retain"),
+    (lambda c: c.fp8 and c.schedule == "retain", "FP8 does not take retain"),
+    (
+        lambda c: (
+            c.fp8 and c.repeat > 1 and (c.recipe, c.data, c.normalization) != ("current", "integers", None)
+        ),
+        "under FP8, repeat needs current scaling, integers and no norm",
+    ),
     (lambda c: c.fp8 and c.also not in ("none", "again", "plain", *FP8_CHECKS), "this check is not for FP8"),
     (lambda c: c.fp8 and c.data == "tiny", "FP8 has drift-tiny instead"),
     (lambda c: c.recipe == "delayed" and c.keep_input, "delayed scaling cannot save the original input"),

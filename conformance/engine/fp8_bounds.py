@@ -65,6 +65,8 @@ class Quantization:
         ones = torch.ones_like(form.data, dtype=torch.float32).to(fp8).view(torch.uint8)
         scale_inv = tensor.quantizer.decode(form._replace(data=ones), torch.float64)
         scale_inv = scale_inv.T if columnwise else scale_inv
+        if role == "grad_output":  # the reference saw each repeated row once, with a larger dY
+            mid, scale_inv = mid / self.case.repeat, scale_inv / self.case.repeat
         beyond_fp32 = torch.where(mid.abs() > torch.finfo(torch.float32).max, math.inf, 0.0)
         quantized = Ball.exact(mid).widened(beyond_fp32)
         if not ball.is_exact:

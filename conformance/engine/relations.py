@@ -88,13 +88,15 @@ def alone(judge: Judge) -> None:
     x, dy = _operands(actor, call)
     whole = _pass(actor, call, x, dy)
     groups = [group for group, rows in enumerate(call.splits) for _ in range(rows)]
-    for row in (0, len(x) // 2, len(x) - 1):
-        splits = tuple(int(group == groups[row]) for group in range(len(call.splits)))
-        single = _pass(
-            actor, replace(call, splits=splits), x[row : row + 1].clone(), dy[row : row + 1].clone()
-        )
-        for name, tensor in single.items():
-            _require_same(judge, "REL-2", f"{name}, row {row}", whole[name][row], tensor[0])
+    # Another order of summation changes the bits of only some rows, so a few single ones are not enough.
+    for start, count in ((0, 1), (len(x) // 2, 1), (len(x) - 1, 1), (1, 7), (len(x) // 4, 16), (1, 100)):
+        rows = slice(start, start + count)
+        splits = tuple(groups[rows].count(group) for group in range(len(call.splits)))
+        part = _pass(actor, replace(call, splits=splits), x[rows].clone(), dy[rows].clone())
+        for name, tensor in part.items():
+            _require_same(
+                judge, "REL-2", f"{name}, {len(tensor)} from row {start}", whole[name][rows], tensor
+            )
     actor.close()
 
 

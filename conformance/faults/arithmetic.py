@@ -27,11 +27,11 @@ def shuffled(a: Tensor, b: Tensor) -> Tensor:
     return a[:, order] @ b[order]
 
 
-def tf32(a: Tensor, b: Tensor) -> Tensor:
+def tf32(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """Truncates `a` and rounds `b` to 10 fraction bits, since libraries do either."""
     cut = (a.view(torch.int32) & -(2**13)).view(torch.float32)
     near = (b.view(torch.int32) + 2**12 & -(2**13)).view(torch.float32)
-    return cut.where(a.isfinite(), a) @ near.where(b.isfinite(), b)
+    return cut.where(a.isfinite(), a), near.where(b.isfinite(), b)
 
 
 def welford(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,73 @@
+"""Holds the rate of false alarms at zero."""
+
+import functools
+import random
+from dataclasses import replace
+
+import pytest
+
+from conformance.cases import plan
+from conformance.devices import Device
+from conformance.engine import run_case
+from conformance.faults.entries import variants
+from conformance.subjects import load
+
+CPU = Device("cpu")
+SHORT, SOAK = 60, 1600  # passes for each variant; 13 variants make the soak 20,800
+LARGEST = 2**21  # multiply-adds in a case's forward GEMMs, since some variants multiply slowly
+ONLY_FP8 = ("hopper-fp8", "opaque-fp8")
+SAME_RESULTS = ("fresh-placeholders",)
+
+
+@functools.cache
+def cheap_cases(fp8_only):
+    def work(case):
+        per_row = sum(out * width for out, width in case.projections) or 8 * case.width
+        return sum(case.m_splits) * per_row * case.micro * case.steps
+
+    cases = [
+        case for case in plan("standard") if not case.ranks and case.micro <= 4 and work(case) <= LARGEST
+    ]
+    return [case for case in cases if case.fp8 or not fp8_only]
+
+
+def false_alarms(name, passes, first_seed):
+    """Draws cases, each with a seed of its own, until that many have passed."""
+    subject, chooser, alarms = load(f"variant:{name}"), random.Random(f"{name}/{first_seed}"), []
+    for seed in range(first_seed, first_seed + 10 * passes):
+        record = run_case(replace(chooser.choice(cheap_cases(name in ONLY_FP8)), seed=seed), subject, CPU)
+        alarms += [f"{record.case}: {finding}" for finding in record.findings[:1]]
+        passes -= record.outcome == "pass"
+        if not passes:
+            return alarms
+    return [*alarms, "too few cases were supported"]
+
+
+@pytest.mark.parametrize("name", variants())
+def test_variant_passes(name):
+    assert false_alarms(name, SHORT // 2 if name in ONLY_FP8 else SHORT, 1) == []
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("name", variants())
+def test_variant_passes_over_many_seeds(name):
+    assert false_alarms(name, SOAK, 1000) == []
+
+
+@pytest.mark.parametrize("name", [name for name in variants() if name not in SAME_RESULTS])
+def test_variant_really_computes_otherwise(name):
+    subject, reference = load(f"variant:{name}"), load("refimpl")
+    cases = [case for case in cheap_cases(name in ONLY_FP8) if case.layer == "LayerNormMLP"]
+    records = ((run_case(case, subject, CPU), run_case(case, reference, CPU)) for case in cases[:20])
+    assert any(ours.outcome == "pass" and ours.digest != theirs.digest for ours, theirs in records)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("name", [name for name, variant in variants().items() if not variant.module])
+def test_variant_passes_on_several_ranks(name):
+    subject = load(f"variant:{name}")
+    cases = random.Random(name).sample([case for case in plan("standard") if case.ranks], 20)
+    records = [run_case(case, subject, CPU) for case in cases]
+    assert [
+        (record.case, record.findings, record.message) for record in records if record.outcome != "pass"
+    ] == []
