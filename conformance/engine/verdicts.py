@@ -15,6 +15,9 @@ RMS_LIMIT = 2.0
 # A scale error counts if it exceeds this share of the dtype's unit roundoff plus this many standard errors.
 SCALE_LIMIT, SCALE_ERRORS = 0.2, 8.0
 FEWEST_SAMPLES = 1024
+# The reference and the bounds each compute the exact result in float64, and so differ by about 2^-29 of an
+# fp32 bound. That would exclude a result that a permitted rounding has made exactly zero.
+FLOAT64_NOISE = 2.0**-20
 
 
 class Allowed:
@@ -26,7 +29,8 @@ class Allowed:
     def __init__(self, exact: Tensor, total: Sum, dtype: torch.dtype, nan_may_vanish: bool = False) -> None:
         self.exact, self.total, self.dtype = exact, total, dtype
         self.error = total.error
-        low, high = exact - self.error - total.below, exact + self.error + total.above
+        reach = self.error * (1 + FLOAT64_NOISE)
+        low, high = exact - reach - total.below, exact + reach + total.above
         self.bounded = high - low < math.inf
         self.low = torch.minimum(low, rounded(low, dtype))
         self.high = torch.maximum(high, rounded(high, dtype))

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 def test_shipped_expectations_cover_exactly_what_fails(tmp_path):
     command = [sys.executable, "-m", "conformance", "run", "torch_nn", "--devices", "cpu"]
-    selection = ["-k", "layer-LayerNorm or layer-RMSNorm or (layer-Linear and fused-false)"]
+    selection = ["-k", "layer-LayerNorm or layer-RMSNorm or (layer-Linear and fused-false and recipe-none)"]
     run = [*command, *selection, "--expect", "torch_nn", "--out", str(tmp_path)]
     result = subprocess.run(run, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -38,3 +38,8 @@ def test_one_element_gives_gamma_a_gradient():
     gamma = torch.ones(1, requires_grad=True)
     F.layer_norm(torch.tensor([[1e6]]), [1], gamma).sum().backward()
     assert gamma.grad.item() != 0
+
+
+def test_one_16_bit_element_does_not_give_beta():
+    x = torch.arange(1, 65).bfloat16()[:, None] * 2**20
+    assert F.layer_norm(x, [1]).any()

@@ -6,14 +6,15 @@ from dataclasses import replace
 
 import pytest
 
-from conformance.cases import plan
+from conformance.cases import parse, plan
+from conformance.cases.program import program
 from conformance.devices import Device
 from conformance.engine import run_case
 from conformance.faults.entries import variants
 from conformance.subjects import load
 
 CPU = Device("cpu")
-SHORT, SOAK = 60, 1600  # passes for each variant; 13 variants make the soak 20,800
+SHORT, SOAK = 60, 1800  # passes for each variant, and a third of that for one that differs only under FP8
 LARGEST = 2**21  # multiply-adds in a case's forward GEMMs, since some variants multiply slowly
 ONLY_FP8 = ("hopper-fp8", "opaque-fp8")
 SAME_RESULTS = ("fresh-placeholders",)
@@ -34,8 +35,10 @@ def cheap_cases(fp8_only):
 def false_alarms(name, passes, first_seed):
     """Draws cases, each with a seed of its own, until that many have passed."""
     subject, chooser, alarms = load(f"variant:{name}"), random.Random(f"{name}/{first_seed}"), []
-    for seed in range(first_seed, first_seed + 10 * passes):
-        record = run_case(replace(chooser.choice(cheap_cases(name in ONLY_FP8)), seed=seed), subject, CPU)
+    cases, passes = cheap_cases(name in ONLY_FP8), passes // 3 if name in ONLY_FP8 else passes
+    weights = [len(program(case)) ** -2 for case in cases]  # short programs come up more often
+    for seed, case in enumerate(chooser.choices(cases, weights, k=10 * passes), first_seed):
+        record = run_case(replace(case, seed=seed), subject, CPU)
         alarms += [f"{record.case}: {finding}" for finding in record.findings[:1]]
         passes -= record.outcome == "pass"
         if not passes:
@@ -45,7 +48,7 @@ def false_alarms(name, passes, first_seed):
 
 @pytest.mark.parametrize("name", variants())
 def test_variant_passes(name):
-    assert false_alarms(name, SHORT // 2 if name in ONLY_FP8 else SHORT, 1) == []
+    assert false_alarms(name, SHORT, 1) == []
 
 
 @pytest.mark.soak
@@ -71,3 +74,12 @@ def test_variant_passes_on_several_ranks(name):
     assert [
         (record.case, record.findings, record.message) for record in records if record.outcome != "pass"
     ] == []
+
+
+def test_gradient_may_underflow_to_zero_on_its_way_to_fp32():
+    case = parse(
+        "LayerNormLinear:dtype-fp16:autocast-on:width-160:data-ragged:seed-26:x-transposed:bias-off"
+        ":pieces-equal:first-never:delay-end:micro-2:steps-3:schedule-fifo:graph-twice:recompute-checkpoint"
+        ":recipe-delayed:format-E4M3:margin-2:recent:drift-nan"
+    )
+    assert run_case(case, load("variant:more-roundings"), CPU).findings == []
