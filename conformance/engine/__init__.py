@@ -67,9 +67,9 @@ def open_case(case: Case, subject: Subject, device: Device, notes: Notes) -> Ite
     sizes = (*(rows * case.repeat for rows in case.m_splits), case.width, *sum(case.projections, ()))
     if any(size % subject.multiple for size in sizes):
         raise Unsupported(f"the subject needs sizes that are multiples of {subject.multiple}")
-    capacity.require_room(case, device)
     device.activate()
     with (
+        capacity.room(case, device),
         streams.surroundings(case, device),
         subject.context(),
         _strict_sums(subject),
