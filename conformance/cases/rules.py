@@ -104,7 +104,7 @@ RULES: list[tuple[Callable[[Case], object], str]] = [
 ]
 
 
-def _fp8_sizes_fit(c: Case) -> bool:
+def fp8_sizes_fit(c: Case) -> bool:
     multiple = 32 if c.recipe == "mx" else 16
     return not any(size % multiple for size in (*c.m_splits, *sum(c.projections, ())))
 
@@ -118,7 +118,7 @@ RULES += [
     (lambda c: c.recipe != "delayed" and (c.history != 3 or c.margin or c.recent), "this needs delayed"),
     (lambda c: not 1 <= c.history <= 1024 or c.margin > 16, "history is 1 to 1,024, and margin at most 16"),
     (lambda c: c.other_scales and c.recipe not in ("current", "block"), "this needs current or block"),
-    (lambda c: c.fp8 and not _fp8_sizes_fit(c), "FP8 needs multiples of 16, and mx of 32"),
+    (lambda c: c.fp8 and not fp8_sizes_fit(c), "FP8 needs multiples of 16, and mx of 32"),
     (lambda c: c.fp8 and c.schedule == "retain", "FP8 does not take retain"),
     (
         lambda c: (

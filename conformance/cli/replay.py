@@ -53,7 +53,7 @@ def _judge_saved(observation: "Observation") -> bool:
     _say(f"Saved: {context.source} on {context.device}, {context.dtype}, input {shape}")
     try:
         findings = judge(observation).findings
-    except Unfit as reason:
+    except (Unfit, ValueError) as reason:  # the reference refuses what no layer could have been given
         raise UsageError(f"cannot judge the capture: {reason}") from reason
     divergence = Divergence(context.layer, context.step, context.phase, findings)
     _say(str(divergence) if findings else "The saved results are within rounding of the reference.")

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import safetensors
@@ -12,10 +13,12 @@ import safetensors.torch
 from torch import Tensor
 
 from conformance.cases.case import GROUPED
-from conformance.cases.rules import MAX_EXPERTS
+from conformance.cases.rules import MAX_EXPERTS, fp8_sizes_fit
 from conformance.contract import CLAUSES
+from conformance.debug.live_fp8 import slot_count
 from conformance.debug.observation import Context, Observation
 from conformance.engine.floats import DTYPES
+from conformance.engine.fp8_state import ROLES
 from conformance.errors import UsageError
 from conformance.plain_data import Mismatch, from_plain, to_plain
 
@@ -96,6 +99,8 @@ def _read_context(metadata: dict[str, str]) -> Context:
         raise Mismatch(f"context.spec: the limit is {MAX_EXPERTS:,} experts")
     if len(splits) != (spec.experts if spec.kind in GROUPED else 1) or min(splits) < 0:
         raise Mismatch("context.splits: expected a count of rows for each expert")
+    if context.fp8 and not (spec.has_gemm and fp8_sizes_fit(replace(context.case, rows=0, splits=(0,)))):
+        raise Mismatch("context.fp8: this layer cannot run with that recipe")
     if unknown := [breach.clause for breach in context.breaches if breach.clause not in CLAUSES]:
         raise Mismatch(f"context.breaches: there is no clause {unknown[0][:20]!r}")
     return context
@@ -112,6 +117,9 @@ def _check_tensors(observation: Observation) -> None:
         {"ln_out": [rows, spec.width]} if spec.return_layernorm_output else {}
     )
     given = {"input": [rows, spec.width]} | parameters
+    delayed = context.fp8 is not None and context.fp8.recipe == "delayed"
+    for key in list(ROLES)[: delayed * (1 + (context.phase != "forward"))]:
+        given[key] = [slot_count(spec, key)]
     for name in given:
         if name not in observation.given:
             raise Mismatch(f"the tensor given/{name} is missing")
@@ -122,7 +130,7 @@ def _check_tensors(observation: Observation) -> None:
         given |= {f"grad_{name}": shape for name, shape in outputs.items()}
     for section, shapes in zip(SECTIONS, (given, found, found), strict=True):
         for name, tensor in getattr(observation, section).items():
-            _check_tensor(f"{section}/{name[:80]}", tensor, shapes.get(name), name in parameters)
+            _check_tensor(f"{section}/{name[:80]}", tensor, shapes.get(name), name in (*parameters, *ROLES))
     if list(observation.given["input"].shape[-len(spec.shape) :]) != spec.shape:
         raise Mismatch(f"the tensor given/input does not end in the dimensions {spec.shape}")
     if not (observation.found or context.breaches):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from conformance.cases.case import GROUPED, MLP
-from conformance.debug import taps
+from conformance.debug import live_fp8, taps
 from conformance.debug.layer_spec import TORCH_LAYERS, Unfit, describe
 from conformance.debug.observation import Breach, Context, Handoff, Observation
 from conformance.engine.books import FLAG
@@ -29,7 +29,12 @@ def fingerprint(x: Tensor) -> tuple[Any, ...]:
 def arguments_of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The call's arguments under Transformer Engine's names."""
     grouped = hasattr(module, "num_gemms")
-    names = ["inp", *["m_splits"] * grouped, "is_first_microbatch"]
+    names = [
+        "inp",
+        *["m_splits"] * grouped,
+        "is_first_microbatch",
+        *["fp8_output", "fp8_grad"] * (not grouped),
+    ]
     found = kwargs | dict(zip(names, args, strict=False))
     if not args:
         found["inp"] = kwargs.get(next(iter(inspect.signature(module.forward).parameters)), kwargs.get("inp"))
@@ -39,7 +44,7 @@ def arguments_of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 class LiveCall:
-    """Between forward and backward this holds no tensor of its own, only an alias of the input."""
+    """Between forward and backward this holds only an alias of the input, and a few FP8 scales."""
 
     def __init__(self, watcher: "Watcher", arguments: dict[str, Any], step: int, judged: bool) -> None:
         self.watcher, self.judged = watcher, judged
@@ -71,6 +76,8 @@ class LiveCall:
         self._input: Tensor | None = x.detach()
         self._snapshot = x.detach().clone() if judged else None
         self._fingerprint = fingerprint(x) if judged and taps.checkpoint_pass() else None
+        self._quantizes_results = bool(arguments.get("fp8_output") or arguments.get("fp8_grad"))
+        self._scales: dict[str, Tensor] = {}  # the delayed scales that the call used
         self._versions: list[int] = []
         self._exits = self._left = 0
         self._open: Observation | None = None
@@ -94,7 +101,7 @@ class LiveCall:
         places = {"output": 0} | ({"ln_out": len(parts) - 1} if self.spec.return_layernorm_output else {})
         outputs = {name: parts[place] for name, place in places.items()}
         if getattr(self.watcher.module, "fp8", False):
-            self.give_up("it ran in FP8")
+            self.watcher.guarded(self._note_fp8, self)()
         if not all(type(tensor) is Tensor for tensor in outputs.values()):
             raise Unfit("its result is not a plain tensor")
         if outputs["output"].dtype not in DTYPE_NAMES:
@@ -117,6 +124,26 @@ class LiveCall:
                 parts[place] = taps.tap_output(outputs[name], guard(self._enter, self, f"grad_{name}"))
         return tuple(parts) if isinstance(result, tuple) else parts[0]
 
+    def _note_fp8(self) -> None:
+        watcher, first = self.watcher, self.context.is_first_microbatch
+        if self.recomputed or self._quantizes_results:
+            self.give_up("it recomputed in FP8" if self.recomputed else "it returns FP8 tensors")
+            return
+        setting = self.context.fp8 = live_fp8.setting_of(watcher.module)
+        weight_scales = None
+        if setting.recipe == "delayed":
+            self._scales["scaling_fwd"] = live_fp8.scales(watcher.module, self.spec, "scaling_fwd").clone()
+            weight_scales = live_fp8.weight_scales(self._scales["scaling_fwd"])
+        if first is None:
+            return
+        weights = [fingerprint(self.parameters[n]) for n, slot in self.slots.items() if slot.role == "weight"]
+        if first:
+            watcher.fp8_cache = (setting, weights), weight_scales
+        elif watcher.fp8_cache is None or watcher.fp8_cache[0] != (setting, weights):
+            self.give_up("its FP8 weights were cached before the block, or before the weights changed")
+        elif weight_scales is not None:
+            weight_scales.copy_(watcher.fp8_cache[1])
+
     def _judge_forward(self, outputs: dict[str, Tensor]) -> None:
         assert self._input is not None
         assert self._snapshot is not None
@@ -125,7 +152,7 @@ class LiveCall:
         if context.dtype == "fp32" and x.is_cuda and self.spec.has_gemm:
             context.tf32 = _may_use_tf32(module)
         case = self.spec.case(tuple(context.splits))
-        observation = Observation(replace(context, breaches=[]), {"input": x})
+        observation = Observation(replace(context, breaches=[]), {"input": x} | self._scales)
         observation.given |= {name: parameter.detach() for name, parameter in self.parameters.items()}
         breaches = observation.context.breaches
         for name, tensor in outputs.items():
@@ -159,8 +186,14 @@ class LiveCall:
             self.give_up("its input or a parameter was changed in place between forward and backward")
         if not self.judged:
             return
+        if self._scales:
+            self._scales["scaling_bwd"] = live_fp8.scales(
+                self.watcher.module, self.spec, "scaling_bwd"
+            ).clone()
         self._open = Observation(replace(self.context, phase="backward", handoffs={}, breaches=[]), {})
-        self._open.given |= {name: parameter.detach() for name, parameter in self.parameters.items()}
+        self._open.given |= self._scales | {
+            name: parameter.detach() for name, parameter in self.parameters.items()
+        }
         for name in self.fused:
             weight = self.parameters[name]
             zeros = bool(getattr(weight, "zero_out_wgrad", False))

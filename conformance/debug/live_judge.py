@@ -1,7 +1,8 @@
 """Judges an observation. The reference gives the exact results, and the bounds say what is rounding."""
 
+import contextvars
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -16,16 +17,20 @@ from conformance.cases.case import FUSED_NORM_LAYERS, GROUPED, MLP
 from conformance.cases.parameters import slots, whole_shapes
 from conformance.cases.program import Call
 from conformance.debug.layer_spec import Unfit
+from conformance.debug.live_fp8 import slot_count
 from conformance.debug.observation import Observation
-from conformance.engine import patterns
+from conformance.engine import fp8_regions, patterns
 from conformance.engine.accounts import VALUE_CLAUSES
 from conformance.engine.balls import Sum
 from conformance.engine.bounds import CallBounds
 from conformance.engine.floats import DTYPES
+from conformance.engine.fp8_bounds import Doubts, Quantization
+from conformance.engine.fp8_state import ROLES
 from conformance.engine.stages import DROP_NAN
 from conformance.engine.values import Expectation, worst_element
 from conformance.engine.verdicts import RMS_LIMIT, Allowed, noise
 from conformance.records import Finding
+from refimpl import extra_state
 
 COPIES = 40  # of each activation and weight, in float64, that the bounds keep at most
 ALWAYS_FITS = 2**28  # bytes
@@ -48,8 +53,6 @@ def apart() -> Iterator[None]:
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
         torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor),
-        refimpl.autocast(enabled=False),
-        refimpl.quantized_model_init(enabled=False),
         torch.autograd.set_detect_anomaly(False),
     ):
         if torch.is_autocast_enabled("cuda"):
@@ -63,13 +66,8 @@ def judge(observation: Observation) -> Judgement:
     """Raises `Unfit` if there is no room for the reference."""
     context = observation.context
     with apart():
-        device = _roomy_device(observation)
-        judgement = _Comparison(observation, LiveOperands(observation, device, cast_norm=True)).run()
-        narrowed = any(tensor.dtype != DTYPES[context.dtype] for tensor in observation.given.values())
-        if judgement.findings and narrowed and context.spec.kind not in ("Linear", *GROUPED):
-            # A norm may read its operands before they are cast to the activation dtype, as torch's do.
-            second = _Comparison(observation, LiveOperands(observation, device, cast_norm=False)).run()
-            judgement = min(judgement, second, key=lambda one: len(one.findings))
+        # An empty context hides the step's own FP8 region and checkpoint from the reference.
+        judgement = contextvars.Context().run(_judge_values, observation)
     judgement.findings += [
         Finding(b.clause, "state", context.step, b.tensor, f"expected {b.expected}, found {b.observed}")
         for b in context.breaches
@@ -77,8 +75,18 @@ def judge(observation: Observation) -> Judgement:
     return judgement
 
 
+def _judge_values(observation: Observation) -> Judgement:
+    context, device = observation.context, _roomy_device(observation)
+    judgement = _Comparison(observation, LiveOperands(observation, device, cast_first=True)).run()
+    narrowed = any(tensor.dtype != DTYPES[context.dtype] for tensor in observation.given.values())
+    if judgement.findings and (context.fp8 or (narrowed and context.case.normalization)):
+        second = _Comparison(observation, LiveOperands(observation, device, cast_first=False)).run()
+        return min(judgement, second, key=lambda one: len(one.findings))
+    return judgement
+
+
 def _roomy_device(observation: Observation) -> torch.device:
-    case = observation.context.spec.case(tuple(observation.context.splits))
+    case = observation.context.case
     weights = len(case.m_splits) * sum(out * width for out, width in case.projections)
     needed = 8 * COPIES * (weights + case.rows * (case.width + sum(out for out, _ in case.projections)))
     device = observation.given["input"].device
@@ -90,23 +98,30 @@ def _roomy_device(observation: Observation) -> torch.device:
 
 
 class LiveOperands:
-    """An observation's operands as the arithmetic sees them: in the activation dtype, and then widened."""
+    """An observation's operands as the arithmetic sees them: in the activation dtype, and then widened.
 
-    def __init__(self, observation: Observation, device: torch.device, cast_norm: bool) -> None:
+    Without `cast_first`, a norm or a quantizer reads its operands as they are, and an FP8 GEMM adds an fp32
+    bias as it is. Either reading is correct.
+    """
+
+    def __init__(self, observation: Observation, device: torch.device, cast_first: bool) -> None:
         context, self._given = observation.context, observation.given
         self.spec, self.device, self.dtype = context.spec, device, DTYPES[context.dtype]
-        self.case = replace(self.spec.case(tuple(context.splits)), dtype=context.dtype)
+        self.case = context.case
         self.activation_params = self.spec.activation_params
         self.call = Call(0, 0, None, self.case.m_splits)
-        self._input = self._matrix("input", self.case.width, cast_norm)
+        self._input = self._matrix("input", self.case.width, cast_first)
         self._wholes = {
             name: torch.full(shape, float(name == "gamma"), dtype=torch.float64, device=device)
             for name, shape in whole_shapes(self.case).items()
         }
         for slot in self.spec.slots():
             part = self._wholes[slot.whole][slot.index]
-            cast = cast_norm or slot.role in ("weight", "bias")
-            part.copy_(self._widened(self._given[slot.name], cast).reshape(part.shape))
+            values = self._given[slot.name]
+            if slot.role == "bias" and cast_first and self.case.fp8 and self.dtype == torch.float32:
+                values = values.bfloat16()
+            cast = cast_first or slot.role == "bias" or (slot.role == "weight" and not self.case.fp8)
+            part.copy_(self._widened(values, cast).reshape(part.shape))
 
     def _widened(self, tensor: Tensor, cast: bool) -> Tensor:
         return (tensor.to(self.dtype) if cast else tensor).to(self.device, torch.float64, copy=True)
@@ -131,6 +146,21 @@ class LiveOperands:
     def grad_returned_bias(self, call: Call) -> Tensor:
         return self._input.new_zeros(len(call.splits), self.case.out_width)
 
+    def _region(self, layer: Any) -> AbstractContextManager[Any]:
+        if self.case.recipe != "delayed":
+            return fp8_regions.region(refimpl, self.case)
+        state = {"version": torch.tensor(extra_state.VERSION)}
+        for key in ROLES:
+            scale = self._given.get(key, torch.ones(slot_count(self.spec, key)))
+            direction = key.removeprefix("scaling_")
+            state |= {
+                f"scale_{direction}": scale,
+                f"amax_history_{direction}": scale.new_zeros(1, len(scale)),
+            }
+        layer.set_extra_state(state)
+        layer._check_recipe = lambda *_: None  # it would take a call during backward for a recomputation
+        return refimpl.autocast(recipe=replace(fp8_regions.recipe(refimpl, self.case), reduce_amax=False))
+
     def reference(self, dtype: torch.dtype, backward: bool) -> dict[str, Tensor]:
         """`refimpl`'s outputs, or its gradients of "input" and of each whole parameter."""
         grouped = self.case.layer in GROUPED
@@ -142,7 +172,7 @@ class LiveOperands:
         for slot in slots(replace(self.case, single="both" if grouped else "off")):
             leaves[slot.whole] = nn.Parameter(self._wholes[slot.whole][slot.index].to(dtype), backward)
             setattr(layer, slot.name, leaves[slot.whole])
-        with torch.set_grad_enabled(backward):
+        with torch.set_grad_enabled(backward), self._region(layer):
             result = layer(leaves["input"], *[list(self.call.splits)] * grouped)
         outputs = {"output": result[0] if isinstance(result, tuple) else result}
         if spec.return_layernorm_output:
@@ -170,8 +200,14 @@ class _Comparison:
         if not self.observation.found:
             return self.judgement
         operands = self.operands
-        exact = operands.reference(torch.float64, self.backward)
-        bounds = CallBounds(operands, operands.call, self.context.tf32)
+        if self.context.fp8 is None:
+            exact, fp8 = operands.reference(torch.float64, self.backward), None
+        else:
+            with refimpl.record() as recording:
+                exact = operands.reference(torch.float64, self.backward)
+            fp8 = Quantization(operands.case, recording, Doubts())
+            fp8.doubts.scales_are_known = True
+        bounds = CallBounds(operands, operands.call, self.context.tf32, fp8)
         parts = bounds.gradients if self.backward else bounds.outputs
         for name in self.observation.found:
             owner = name.rpartition(".")[0] or name
@@ -191,6 +227,8 @@ class _Comparison:
         elif owner:
             due.clause = VALUE_CLAUSES[self.slots[owner].role] if owner in self.slots else "VAL-2"
             due.part_dtype = self.operands.dtype
+        if self.context.fp8 and due.clause in ("VAL-1", "VAL-2", "VAL-3") and name != "ln_out":
+            due.clause = "FP-12"
         if owner not in self.slots:
             due.splits = self.operands.call.splits
         if name in self.observation.before:
@@ -220,7 +258,7 @@ class _Comparison:
             return
         own = due.parts[0].mid.nan_to_num(0, 0, 0)
         slack = (allowed.high - allowed.low)[allowed.bounded].norm() / 2
-        composed = case.layer in FUSED_NORM_LAYERS and dtype != torch.float32 and not self.context.tf32
+        composed = case.layer in FUSED_NORM_LAYERS and dtype != torch.float32 and not case.fp8
         if composed and (measured := noise(observed, allowed, dtype)):
             limit = RMS_LIMIT
             if measured.rms > limit:

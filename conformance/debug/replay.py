@@ -10,8 +10,10 @@ from conformance.debug.observation import Observation
 from conformance.debug.shadow import watching
 from conformance.debug.shadow_report import ShadowReport
 from conformance.devices import Device
+from conformance.engine import fp8_regions
 from conformance.engine.books import FLAG
 from conformance.engine.floats import DTYPES
+from conformance.engine.fp8_state import ROLES
 from conformance.engine.memory import dirty_allocator
 from conformance.engine.signals import Unsupported, blame_subject
 from conformance.subjects import Subject
@@ -22,8 +24,10 @@ def run_again(observation: Observation, subject: Subject, device: Device) -> Sha
     device.activate()
     with subject.context(), blame_subject(), dirty_allocator():
         layer = _rebuild(observation, subject, device.torch_device)
+        if "scaling_fwd" in observation.given:
+            _restore_scales(layer, observation, subject, device.torch_device)
         with watching(layer, {observation.context.layer: layer}, None, None) as report:
-            _call(layer, observation, device.torch_device)
+            _call(layer, observation, subject, device.torch_device)
     return report
 
 
@@ -52,13 +56,28 @@ def _rebuild(observation: Observation, subject: Subject, device: str) -> Any:
     return layer
 
 
-def _call(layer: Any, observation: Observation, device: str) -> None:
-    context, given = observation.context, observation.given
-    x = given["input"].to(device, copy=True).requires_grad_("input" in context.trainable)
-    first = context.is_first_microbatch
+def _restore_scales(layer: Any, observation: Observation, subject: Subject, device: str) -> None:
+    with torch.no_grad():  # a layer has no scales before its first call
+        _forward(layer, observation, subject, device, None)
+    for key in ROLES.keys() & observation.given.keys():
+        layer.fp8_meta[key].scale.copy_(observation.given[key])
+
+
+def _forward(layer: Any, observation: Observation, subject: Subject, device: str, first: bool | None) -> Any:
+    context = observation.context
+    x = observation.given["input"].to(device, copy=True).requires_grad_("input" in context.trainable)
     options = {} if first is None else {"is_first_microbatch": first}
-    with torch.autocast(x.device.type, DTYPES[context.dtype], context.autocast and context.dtype != "fp32"):
-        result = layer(x, *[context.splits] * (context.spec.kind in GROUPED), **options)
+    with (
+        torch.autocast(x.device.type, DTYPES[context.dtype], context.autocast and context.dtype != "fp32"),
+        fp8_regions.region(subject.module, context.case),
+    ):
+        return layer(x, *[context.splits] * (context.spec.kind in GROUPED), **options)
+
+
+def _call(layer: Any, observation: Observation, subject: Subject, device: str) -> None:
+    context, given, first = observation.context, observation.given, observation.context.is_first_microbatch
+    # A new layer has no FP8 weights to reuse. It makes the same ones, from the saved scales.
+    result = _forward(layer, observation, subject, device, first or None if context.fp8 else first)
     parts: tuple[Tensor, ...] = result if isinstance(result, tuple) else (result,)
     roots = {"grad_output": parts[0], "grad_ln_out": parts[-1]}
     roots = {name: root for name, root in roots.items() if name in given and root.requires_grad}

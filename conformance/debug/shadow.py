@@ -93,6 +93,7 @@ class Watcher:
     def __init__(self, session: Session, name: str, module: Any) -> None:
         self.session, self.name, self.module, self.mistakes = session, name, module, session.mistakes
         self.report = session.report.layers[name] = LayerReport(name)
+        self.fp8_cache: Any = None  # what the layer's cached weights were made from, and their scales
         self._calls = 0
         self._current: LiveCall | None = None
         self._replayed: dict[tuple[Any, ...], Tensor] = {}

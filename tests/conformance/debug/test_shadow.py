@@ -188,14 +188,11 @@ def test_some_gradients_only_and_a_retained_graph():
     assert (report.ok, report.layers[""].judged, report.layers[""].not_judged) == (True, 4, [])
 
 
-@pytest.mark.parametrize("layers", [refimpl, fastimpl], ids=["refimpl", "fastimpl"])
-def test_fp8_is_not_judged_and_says_so(layers):
-    layer = layers.Linear(32, 32, params_dtype=torch.bfloat16, device="cpu")
+def test_a_block_that_judges_nothing_says_so():
+    layer = nn.Linear(2, 2, dtype=torch.float64)
     with warns("no layer was judged"), shadow(layer) as report:
-        with layers.autocast(recipe=layers.Float8CurrentScaling()):
-            out = layer(torch.randn(32, 32, dtype=torch.bfloat16))
-        out.sum().backward()
-    assert (report.ok, str(report.layers[""])) == (False, "not judged (it ran in FP8)")
+        layer(torch.ones(2, dtype=torch.float64)).sum().backward()
+    assert (report.ok, str(report.layers[""])) == (False, "not judged (it computes in torch.float64)")
 
 
 def fused_linear():
