@@ -194,6 +194,8 @@ class LiveCall:
         self._open.given |= self._scales | {
             name: parameter.detach() for name, parameter in self.parameters.items()
         }
+        if self._input is not None:
+            self._open.given["input"] = self._input.clone()
         for name in self.fused:
             weight = self.parameters[name]
             zeros = bool(getattr(weight, "zero_out_wgrad", False))
@@ -268,7 +270,8 @@ class LiveCall:
         if observation is None or x is None:
             self.watcher.backward_ends(self, None)
             return
-        observation.given["input"] = x
+        observation.given.setdefault("input", x)
+        incoming["input"] = x
         for name, grad in incoming.items():
             if not same_bits(grad, observation.given[name]):
                 observation.context.breaches.append(Breach("MEM-1", name, "unchanged", "changed"))

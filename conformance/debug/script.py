@@ -24,7 +24,7 @@ from conformance.engine.floats import DTYPES
 from conformance.records import Finding, Record
 from conformance.subjects import BUILT_IN, Subject
 
-MOST_INLINE = 400  # numbers; more go into a file beside the script
+MOST_INLINE = 150  # numbers; more go into a file beside the script
 REFERENCE_RAN = "refimpl gives"  # a script prints this before it turns to the subject
 HELPERS = ("lay_out", "take", "backward", "recipes_of", "same", "Allocations")
 IMPORTS = {  # by a word that needs it

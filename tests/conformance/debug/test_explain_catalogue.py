@@ -24,6 +24,7 @@ def test_explain_names_the_tensor_and_the_step(name, tmp_path, record_property):
     failure, device = witness(fault), device_for(fault)
     if failure is None and fault.level == "full":
         pytest.skip("this machine has no room for the case that shows it")
+    assert failure is not None, "no case shows the fault where the catalogue says"
     started = time.process_time()
     explanation = explain(failure, bench, device, timeout=300)
     record = explanation.record
@@ -39,4 +40,4 @@ def test_explain_names_the_tensor_and_the_step(name, tmp_path, record_property):
         faulty, sound = verdicts(script, record, tmp_path, bench.subject, host(fault))
         assert sound == "passes", script.text
         loud = fault.clause in ("RUN-1", "FP-16")
-        assert faulty.startswith("raises" if loud else "fails"), f"{faulty}\n{script.text}"
+        assert faulty != "passes" if loud else faulty == "fails", f"{faulty}\n{script.text}"

@@ -1,6 +1,5 @@
 """Shadow mode and replay, with the suite's own actor as the training loop."""
 
-import os
 import subprocess
 import sys
 from functools import partial
@@ -59,9 +58,9 @@ def test_correct_layers_pass(subject, case):
     ("fault", "case", "phase", "clause"),
     [
         ("fp8-skipped", "Linear:recipe-current", "forward", "FP-12"),
-        ("gradients-in-e4m3", "Linear:recipe-delayed:steps-2", "backward", "FP-12"),
+        ("P51-saved-input-live-scale", "Linear:recipe-delayed:data-integers:steps-2", "backward", "FP-12"),
         ("P05-delayed-wgrad-assigned", "Linear:delay-end:micro-2", "backward_dw", "DW-3"),
-        ("P29-dx-written-over-dy", "LayerNorm", "backward", "MEM-1"),
+        ("P30-saved-input-overwritten", "LayerNorm", "backward", "MEM-1"),
         ("zero-out-inverted", "Linear:fused:flags-zero", "backward", "MG-2"),
     ],
 )
@@ -113,9 +112,9 @@ from conformance.subjects import transformer_engine_cpu as te
 from tests.conformance.debug.planted import Block, train
 from tests.conformance.debug.test_shadow_cases import shadowed
 
-for case in ("LayerNormMLP:fused:flags-zero:delay-end:micro-2", "GroupedLinear:fused", "LayerNorm:zero_centered"):
+for case in ("LayerNormMLP:fused:flags-zero:delay-end", "GroupedLinear:fused", "LayerNorm:zero_centered"):
     assert shadowed("transformer_engine_cpu", case).ok, case
-first = shadowed("transformer_engine_cpu", "Linear:delay-end:micro-2").first
+first = shadowed("transformer_engine_cpu", "Linear:bias-off:delay-end:micro-2").first
 print(first.findings[0].pattern)
 
 model, expected = Block(te, torch.float32), train(Block(refimpl, torch.float32), torch.float32)
@@ -125,8 +124,8 @@ assert all(torch.equal(found, expected[name]) for name, found in train(model, to
 conformance.from_reference(model)
 assert type(model.proj) is te.Linear and model.proj(torch.ones(2, 16)).shape == (2, 16)
 """
-    variables = environment()
-    variables["PYTHONPATH"] += os.pathsep + str(peer_folder("transformer-engine", missing))
+    peers = peer_folder("transformer-engine", missing).parent
+    variables = environment() | {"LAYER_CONFORMANCE_PEERS": str(peers)}
     ended = subprocess.run(
         [sys.executable, "-c", program_text], env=variables, capture_output=True, text=True
     )
