@@ -24,6 +24,7 @@ USE_LOST = "one use of the weight is missing"
 STALE = "a stale value from an earlier step"
 ROUNDED_EARLY = "rounded early"
 MAP_CELLS = 48
+FEWEST_FOR_A_FACTOR = 4  # elements; any error in a single one is a factor
 
 
 def describe(
@@ -67,7 +68,11 @@ def describe(
         return ROUNDED_EARLY
     gained, due = (observed - start)[sound], (exact - start)[sound]
     factor = float(gained @ due / (due @ due))
-    if math.isfinite(factor) and resembles(start + factor * (exact - start)):
+    if (
+        math.isfinite(factor)
+        and due.count_nonzero() >= FEWEST_FOR_A_FACTOR
+        and resembles(start + factor * (exact - start))
+    ):
         return f"off by a constant factor of {factor:.4g}"
     return place
 

@@ -121,6 +121,28 @@ def test_a_delayed_fault_shows_before_a_wrapper_takes_the_gradient():
     assert "backward_dw" not in vars(layer)
 
 
+@pytest.mark.parametrize("victim", ["input", "grad_output"])
+def test_a_backward_that_writes_over_what_it_was_given(victim):
+    class Scribbling(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return x @ weight.T
+
+        @staticmethod
+        def backward(ctx, dy):
+            x, weight = ctx.saved_tensors
+            grads = dy @ weight, dy.T @ x
+            (x if victim == "input" else dy).data.zero_()
+            return grads
+
+    layer = nn.Linear(4, 4, bias=False)
+    layer.forward = lambda x: Scribbling.apply(x, layer.weight)
+    with warns("MEM-1"), shadow(layer) as report:
+        layer(torch.randn(2, 4)).backward(torch.randn(2, 4))
+    assert [finding.tensor for finding in report.first.findings] == [victim]
+
+
 def test_statistics_see_what_the_worst_case_bound_cannot():
     torch.manual_seed(0)
     mlp = refimpl.LayerNormMLP(128, 512, params_dtype=torch.bfloat16, device="cpu")
