@@ -58,7 +58,7 @@ def test_correct_layers_pass(subject, case):
     ("fault", "case", "phase", "clause"),
     [
         ("fp8-skipped", "Linear:recipe-current", "forward", "FP-12"),
-        ("P51-saved-input-live-scale", "Linear:micro-2:schedule-fifo:recipe-delayed", "backward", "FP-12"),
+        ("P50-experts-decoded-with-live-scale", "GroupedLinear:recipe-delayed", "backward", "FP-12"),
         ("P05-delayed-wgrad-assigned", "Linear:delay-end:micro-2", "backward_dw", "DW-3"),
         ("zero-out-inverted", "Linear:fused:flags-zero", "backward", "MG-2"),
     ],
