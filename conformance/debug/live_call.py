@@ -80,6 +80,7 @@ class LiveCall:
         self._scales: dict[str, Tensor] = {}  # the delayed scales that the call used
         self._versions: list[int] = []
         self._exits = self._left = 0
+        self._differentiable = False  # a backward with create_graph has run
         self._open: Observation | None = None
         self._incoming: dict[str, Tensor] = {}
         self.place = 0  # among all forward calls
@@ -180,6 +181,9 @@ class LiveCall:
 
     def _begin_backward(self) -> None:
         self._left = self._exits
+        if self._differentiable:
+            self.give_up("a second derivative passes through it")
+        self._differentiable |= torch.is_grad_enabled()
         self.watcher.backward_begins(self)
         taps.after_backward(self.watcher.guarded(self.end_backward, self))
         if self.judged and self._versions != self._current_versions():

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -57,7 +58,9 @@ def watching(
     session = Session(model, steps, out)
     with ExitStack() as cleanup:
         cleanup.callback(session.close)
-        cleanup.enter_context(model.register_forward_pre_hook(session.count_step))
+        cleanup.enter_context(
+            model.register_forward_pre_hook(lambda called, _: session.count_step(called is model))
+        )
         for name, module in layers.items():
             Watcher(session, name, module).attach(cleanup)
         yield session.report
@@ -71,8 +74,8 @@ class Session:
         self.step = 0
         self.open = True
 
-    def count_step(self, *_: object) -> None:
-        self.step += taps.backward_id() == -1
+    def count_step(self, is_the_model: bool) -> None:
+        self.step += is_the_model and taps.backward_id() == -1
 
     def close(self) -> None:
         self.open = False
@@ -109,7 +112,13 @@ class Watcher:
             cleanup.callback(vars(module).update, own)
             cleanup.callback(vars(module).pop, "backward_dw", None)
             original = module.backward_dw
-            vars(module)["backward_dw"] = lambda *args, **kwargs: self._backward_dw(original, args, kwargs)
+
+            def backward_dw(owner: Any, *args: Any, **kwargs: Any) -> Any:
+                if owner is module:
+                    return self._backward_dw(original, args, kwargs)
+                return type(owner).backward_dw(owner, *args, **kwargs)
+
+            vars(module)["backward_dw"] = MethodType(backward_dw, module)  # deepcopy rebinds a method
 
     def guarded(self, function: Callable[..., Any], call: LiveCall | None = None, *first: Any) -> Any:
         """`function`, such that nothing that goes wrong in it can end the training step."""
@@ -146,6 +155,8 @@ class Watcher:
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._current = None
+        if module is not self.module:  # a copy that was made inside the block has the hooks too
+            return
         arguments = arguments_of(module, args, kwargs)
         if taps.checkpoint_pass() == "replay":  # only its saved tensors are used, not its graph
             if not self._replayed and taps.backward_id() != -1:

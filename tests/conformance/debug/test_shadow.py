@@ -210,6 +210,24 @@ def test_some_gradients_only_and_a_retained_graph():
     assert (report.ok, report.layers[""].judged, report.layers[""].not_judged) == (True, 4, [])
 
 
+def test_a_second_derivative_is_not_taken_for_a_fault():
+    layer, x = nn.Linear(4, 4), torch.randn(3, 4, requires_grad=True)
+    with shadow(layer) as report:
+        (grad,) = torch.autograd.grad(layer(x).square().sum(), x, create_graph=True)
+        grad.square().sum().backward()
+    assert (report.ok, report.layers[""].not_judged) == (True, ["a second derivative passes through it"])
+
+
+def test_a_copy_that_is_made_inside_the_block_is_on_its_own():
+    layer, x = refimpl.Linear(4, 4, delay_wgrad_compute=True, device="cpu"), torch.randn(3, 4)
+    with shadow(layer, steps=[1]) as report:
+        twin = copy.deepcopy(layer)
+        twin(x).sum().backward()
+        twin.backward_dw()
+        layer(x)
+    assert (twin.weight.grad is not None, report.ok, report.layers[""].judged) == (True, True, 1)
+
+
 def test_a_block_that_judges_nothing_says_so():
     layer = nn.Linear(2, 2, dtype=torch.float64)
     with warns("no layer was judged"), shadow(layer) as report:
