@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Collection, Mapping
+from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -47,9 +48,15 @@ def positive_int(name: str, value: Any) -> int:
 
 
 def epsilon(eps: float) -> float:
-    if not 0 <= eps < math.inf:
-        raise ValueError(f"eps must be finite and not negative, got {eps!r}")
+    if not isinstance(eps, Real) or not 0 <= float(eps) < math.inf:
+        raise ValueError(f"eps must be a finite number that is not negative, got {eps!r}")
     return eps
+
+
+def switch(name: str, value: Any) -> None:
+    """Catches a recipe or a tensor that was passed by position, and would count as True."""
+    if isinstance(value, Tensor) or value not in (None, False, True):
+        raise TypeError(f"{name} must be a bool, got a {type(value).__name__}: pass options by keyword")
 
 
 def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:

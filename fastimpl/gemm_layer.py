@@ -99,6 +99,8 @@ class GemmLayer(Fp8Layer):
         layout: Layout = Layout.PIECES,
     ) -> Declaration:
         tags = self._delay_tags() | _partition_tags(1 if parallel_mode == "row" else 0)
+        if init_method is not None and not callable(init_method):
+            raise TypeError(f"an init_method must be a function that fills a tensor, got {init_method!r}")
         return Declaration(names, shapes, init_method or default_init, layout, random=True, tags=tags)
 
     def _bias_declaration(
@@ -130,6 +132,8 @@ class GemmLayer(Fp8Layer):
         device, autocast_dtype = arguments.check_input("inp", inp)
         if inp.ndim == 0 or inp.shape[-1] != features:
             raise ValueError(f"inp must have shape [..., {features}], got {list(inp.shape)}")
+        if is_first_microbatch is not None:
+            arguments.switch("is_first_microbatch", is_first_microbatch)
         dtype = vars(self)["activation_dtype"] = autocast_dtype or inp.dtype  # Module.__setattr__ is slow.
         needs_dx = inp.requires_grad and torch.is_grad_enabled()
         fp8 = self._fp8.begin_call()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fastimpl.arguments import switch
 from fastimpl.eager import eager
 from fastimpl.recipe import DelayedScaling, Recipe, checked
 from fastimpl.scaling import Scaling, reduce_amaxes
@@ -72,6 +73,8 @@ def autocast(
 
     With `calibrating` and not `enabled`, they stay in high precision and only record amaxes.
     """
+    switch("enabled", enabled)
+    switch("calibrating", calibrating)
     recipe = checked(recipe)
     outer_region, outer_updates = current.region, current.updates
     records = calibrating and isinstance(recipe, DelayedScaling)
@@ -92,6 +95,7 @@ def quantized_model_init(
     enabled: bool = True, recipe: Recipe | None = None, preserve_high_precision_init_val: bool = False
 ) -> Iterator[None]:
     """GEMM layers that are made inside store their weights as `QuantizedTensor`s."""
+    switch("enabled", enabled)
     wanted = Storage(checked(recipe), preserve_high_precision_init_val)
     outer, current.storage = current.storage, wanted if enabled else None
     try:

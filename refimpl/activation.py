@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -70,9 +71,11 @@ def is_gated(activation: str) -> bool:
 
 def check_activation_params(activation: str, params: Mapping[str, float] | None) -> None:
     known = ("limit", "alpha", "glu_linear_offset") if activation == "clamped_swiglu" else ()
-    for key in params or {}:
+    for key, value in (params or {}).items():
         if key not in known:
             raise ValueError(f"activation_params has {key!r}, but {activation} takes {list(known) or 'none'}")
+        if not isinstance(value, Real) or math.isnan(value) or (key == "limit" and float(value) < 0):
+            raise ValueError(f"activation_params has {key}={value!r}, which {activation} cannot use")
 
 
 def activate(inp: Tensor, activation: str, params: Mapping[str, float] | None = None) -> Tensor:

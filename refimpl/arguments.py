@@ -30,6 +30,12 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
+def check_switch(name: str, value: Any) -> None:
+    """A recipe or a tensor that lands here by position must not pass for True."""
+    if isinstance(value, torch.Tensor) or value not in (None, False, True):
+        raise TypeError(f"{name} must be a bool, not a {type(value).__name__}; pass options by keyword")
+
+
 def check_dtype(name: str, dtype: Any) -> None:
     if dtype not in DTYPES:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, not {dtype}")
@@ -40,6 +46,8 @@ def check_input(name: str, inp: Any, trailing: tuple[int, ...], source: str) -> 
     if not isinstance(inp, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(inp).__name__}")
     check_dtype(f"the dtype of {name}", inp.dtype)
+    if inp.layout is not torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, not {inp.layout}")
     if tuple(inp.shape[-len(trailing) :]) != trailing:
         raise ValueError(f"{name} has shape {list(inp.shape)}, which must end in {source}, {list(trailing)}")
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from .arguments import check_switch
 from .fp8_state import Fp8State
 from .parallel import Group
 from .recipe import Recipe, choose_recipe
@@ -63,6 +64,8 @@ def autocast(
 
     With `enabled=False, calibrating=True` they stay in high precision, and only record their amax.
     """
+    check_switch("enabled", enabled)
+    check_switch("calibrating", calibrating)
     outer = mode.get()
     inherited = None if outer is None else outer.region
     opened = Region() if enabled and inherited is None else None
@@ -82,6 +85,7 @@ def quantized_model_init(
     enabled: bool = True, recipe: Recipe | None = None, preserve_high_precision_init_val: bool = False
 ) -> Iterator[None]:
     """The layers built inside the block hold their GEMM weights only as `QuantizedTensor`s."""
+    check_switch("enabled", enabled)
     storage = WeightStorage(choose_recipe(recipe), preserve_high_precision_init_val)
     token = weight_storage.set(storage if enabled else None)
     try:

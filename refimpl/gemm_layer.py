@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .arguments import Device, check_choice, check_eps, check_input, check_size
+from .arguments import Device, check_choice, check_eps, check_input, check_size, check_switch
 from .call import Call
 from .fp8_gemm import Fp8Options
 from .fp8_layer import Fp8Layer
@@ -28,6 +28,10 @@ class WeightInit:
     method: Init | None
     get_tracker: Callable[[], Any] | None
     tracker_name: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.method is not None and not callable(self.method):
+            raise TypeError(f"an init_method must be a function that fills a tensor, not {self.method!r}")
 
     def __call__(self, weight: Tensor) -> None:
         names = () if self.tracker_name is None else (self.tracker_name,)
@@ -87,7 +91,7 @@ class GemmLayer(Fp8Layer):
         """Check `inp` against the width in the attribute `features`, and decide all that forward decides."""
         check_input("inp", inp, (getattr(self, features),), features)
         is_first_microbatch = options.is_first_microbatch
-        check_choice("is_first_microbatch", is_first_microbatch, (None, False, True))
+        check_switch("is_first_microbatch", is_first_microbatch)
         imposed = autocast_dtype(inp)
         self._check_parameters(inp, None if imposed else inp.dtype)
         self.activation_dtype = dtype = imposed or inp.dtype

@@ -20,9 +20,16 @@ from .quantized_tensor import QuantizedTensor
 from .tracing import never_compiled
 
 
+def _plain(value: Any) -> Any:
+    """A tensor or a NumPy array as Python numbers."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def read_splits(m_splits: Sequence[int] | Tensor, num_gemms: int, rows: int) -> list[int]:
     """The experts' row counts, checked. The reference reads them even from a GPU, so it can always raise."""
-    splits = m_splits.tolist() if isinstance(m_splits, Tensor) else m_splits
+    splits = _plain(m_splits)
+    if isinstance(splits, Sequence):
+        splits = [_plain(m) for m in splits]
     if not isinstance(splits, Sequence) or any(
         isinstance(m, bool) or not isinstance(m, Integral) for m in splits
     ):

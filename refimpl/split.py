@@ -19,6 +19,8 @@ def split_rows(split: Split, out_features: int, shards: int) -> dict[str, int]:
     for name in split:
         if not isinstance(name, str):
             raise TypeError(f"the names in parameters_split must be strings, not {name!r}")
+        if "." in name:
+            raise ValueError(f"the names in parameters_split cannot hold a dot, as {name!r} does")
         prefix = name.rstrip("_") + "_"
         if prefix in pieces or prefix == "layer_norm_":
             raise ValueError(f"parameters_split cannot name a piece {name!r}: {prefix}weight is taken")

@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Mapping
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -57,6 +58,9 @@ class Activation:
             raise ValueError(
                 f"activation_params has {unknown[0]!r}, but {name} takes {list(known) or 'none'}"
             )
+        for key, value in (params or {}).items():
+            if not isinstance(value, Real) or math.isnan(value) or (key == "limit" and float(value) < 0):
+                raise ValueError(f"activation_params has {key}={value!r}, which {name} cannot use")
         if known:
             limit, alpha, offset = {**known, **(params or {})}.values()
             kind, linear, cubic = _SIGMOID_TIMES_X, alpha, 0.0

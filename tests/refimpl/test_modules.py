@@ -345,7 +345,7 @@ def test_a_bad_option_is_named(kind, options, error, message):
         ({"m_splits": [7, -1, 0]}, ValueError, "m_splits has a negative"),
         ({"m_splits": torch.tensor([1, 1, 1])}, ValueError, "m_splits adds up to 3"),
         ({"m_splits": torch.tensor([2.0, 2, 2])}, TypeError, "m_splits"),
-        ({"is_first_microbatch": "yes"}, ValueError, "is_first_microbatch"),
+        ({"is_first_microbatch": "yes"}, TypeError, "is_first_microbatch"),
         ({"out": torch.zeros(6, 4)}, ValueError, "out must have"),
         ({"dgrad_out": noise(4, 6).T}, ValueError, "dgrad_out must be contiguous"),
     ],
