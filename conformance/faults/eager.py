@@ -119,8 +119,8 @@ class _Layer(nn.Module):
         x, gamma, beta = _cast(x), getattr(self, f"{prefix}weight"), getattr(self, f"{prefix}bias")
         if x.shape[-1] != len(gamma):
             raise ValueError(f"the input has {x.shape[-1]} columns, not {len(gamma)}")
-        gamma, beta = (t if t is None else t.to(x.dtype).float() for t in (gamma, beta))
-        return _Normalize.apply(x, gamma + self.plus_one, beta, self.eps)
+        beta = None if beta is None else beta.to(x.dtype).float()
+        return _Normalize.apply(x, gamma.to(x.dtype).float() + self.plus_one, beta, self.eps)
 
     def project(self, name: str, x: Tensor, first: bool | None) -> Tensor:
         y = _Matmul.apply(_cast(x), getattr(self, name.format("weight")), self.fused, first)
