@@ -177,7 +177,7 @@ _CLAUSES = [
            "A wrapped module gives the outputs and input gradients of the unsharded one."),
     Clause("FS-2", "A gathered gradient is the mean over the ranks", BITWISE,
            "Every rank gathers the mean over the ranks of the sum over the microbatches. That includes what "
-           "fused layers add to `main_grad`."),
+           "fused layers add to `main_grad`. A mean of zero is gathered as zeros, and not as None."),
     Clause("FS-3", "Edits of `.grad` are written back", BITWISE,
            "After `zero_grad` in either mode, or after a `.grad` is set to None, replaced or changed in "
            "place, the gradients go on as those of the unsharded module would."),

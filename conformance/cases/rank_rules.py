@@ -74,7 +74,7 @@ _RULES: list[tuple[Callable[[Case], object], str]] = [
     (lambda c: c.layer in MLP and c.bias == "off", "an MLP on several ranks needs a bias"),
     (lambda c: c.layer in MLP and c.gated and c.dtype == "bf16", "a gate's products are not exact in bf16"),
     (
-        lambda c: c.half and c.story.startswith(("random", "stepped", "decayed")),
+        lambda c: c.half and c.story.startswith(("random", "stepped", "decayed", "fine")),
         "this story's values are not exact in bf16",
     ),
 ]

@@ -4,6 +4,8 @@ The model has three branches, a, b and c, with parameters of equal sizes, and an
 
     train:ab      forward through branches a and b, then backward; `train:ac/ab` is rank 0, then the others
     hold:ab       the same without synchronising
+    mute:ab       as train, with a gradient of zeros at the output, as from a batch that is all padding
+    fine:ab       as train, with gradients that are exact in fp32 and in no 16-bit type
     forward:ab    forward only; `backward` finishes the oldest such call
     evaluate:ab   forward under `no_grad`
     none, zero    `zero_grad`, with `set_to_none` True or False
@@ -33,6 +35,9 @@ STORIES = {
     "overlapped": "forward:abc forward:abc backward backward look",
     "stepped": "train:abc step none train:abc look step evaluate:abc",
     "decayed": "train:ac step evaluate:abc",
+    "muted": "mute:abc look step evaluate:abc",
+    "fine": "fine:abc look",
+    "abandoned": "hold:abc none train:abc look hold:abc zero train:abc look",
     "divergent": "train:ac/ab look",
     "divergent_held": "hold:a/b train:ac/bc look",
     "divergent_stepped": "train:ac/ab look step evaluate:abc",

@@ -22,6 +22,8 @@ from conformance.subjects import Subject
 
 # The model has 215 elements and its weights have 5 rows, so neither 2 nor 3 ranks can share them evenly.
 ROWS, WIDTH, OUT = 2, 13, 5
+DY_FACTORS = {"mute": 0, "fine": 2**12 + 1}
+BOTH_PASSES = ("train", "hold", *DY_FACTORS)
 EDITS = ("none", "zero", "clear", "assign", "scale")
 
 
@@ -96,11 +98,11 @@ class Player:
         sights = [Sight() for _ in self.ranks]
         verb = action.verb
         with self.wrapped.no_sync() if verb == "hold" else nullcontext():
-            if verb in ("train", "hold", "forward", "evaluate"):
+            if verb in (*BOTH_PASSES, "forward", "evaluate"):
                 with torch.set_grad_enabled(verb != "evaluate"):
                     self._forward(step, action, sights)
-            if verb in ("train", "hold", "backward"):
-                self._backward(step, sights)
+            if verb in (*BOTH_PASSES, "backward"):
+                self._backward(step, sights, DY_FACTORS.get(verb, 1))
         if verb in ("none", "zero"):
             self.wrapped.zero_grad(set_to_none=verb == "none")
         elif verb in EDITS:
@@ -126,9 +128,9 @@ class Player:
         if torch.is_grad_enabled():
             self.waiting.append(calls)
 
-    def _backward(self, step: int, sights: list[Sight]) -> None:
+    def _backward(self, step: int, sights: list[Sight], factor: int) -> None:
         # A rank's dY is scaled by the world size, so that the mean over the ranks is a whole number.
-        scale = self.case.ranks // len(self.ranks)
+        scale = factor * self.case.ranks // len(self.ranks)
         for rank, sight, (x, out) in zip(self.ranks, sights, self.waiting.popleft(), strict=True):
             out.backward(self._draw(step, rank, "dy", OUT) * scale)
             sight.results["input.grad"] = None if x.grad is None else _kept(x.grad * len(self.ranks))
@@ -202,7 +204,7 @@ class Blame:
     def follow(self, action: Action) -> None:
         self.verbs.add(action.verb)
         self.stepped |= action.verb == "step"
-        if action.verb in ("train", "hold", "backward"):
+        if action.verb in (*BOTH_PASSES, "backward"):
             self.passed_over = {name for name in self.names if not name.startswith(self.frozen)}
         elif action.verb == "none":
             self.passed_over = set()

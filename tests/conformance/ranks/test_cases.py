@@ -60,13 +60,14 @@ def test_our_wrappers_pass_many_random_stories(name, device):
         (
             "fsdp1",
             {
+                "FS-3": "ranks-2:story-abandoned",
                 "FS-4": "ranks-1:story-frozen",
                 "FS-5": "ranks-1:story-unused",
                 "FS-6": "ranks-1:story-decayed",
                 "RUN-1": "ranks-2:story-overlapped",
             },
         ),
-        ("fsdp2", {"FS-8": "ranks-2:story-divergent"}),
+        ("fsdp2", {"FS-3": "ranks-1:story-abandoned", "FS-8": "ranks-2:story-divergent"}),
     ],
 )
 def test_real_fsdp_breaks_just_what_its_expectations_say(name, smallest):
@@ -131,6 +132,21 @@ def test_a_wrapper_that_cannot_run_gets_a_record(tmp_path, body, outcome, messag
     record = run_case(parse("ShardedModule:ranks-1"), subject, CPU)
     assert (record.outcome, record.clauses) == (outcome, ["RUN-1"] if outcome == "error" else [])
     assert record.message.startswith(message)
+
+
+@pytest.mark.parametrize(
+    ("story", "gathered"),
+    [("muted", "g if g is not None and g.any() else None"), ("fine", "g if g is None else g.half().float()")],
+)
+def test_a_wrapper_that_takes_zeros_for_none_or_rounds_breaks_fs_2(tmp_path, story, gathered):
+    subject = subject_file(
+        tmp_path,
+        "class ShardedModule(refimpl.ShardedModule):\n"
+        "    def full_gradients(self):\n"
+        f"        return {{n: {gathered} for n, g in super().full_gradients().items()}}",
+    )
+    assert run_case(parse("ShardedModule:ranks-1"), subject, CPU).outcome == "pass"
+    assert run_case(parse(f"ShardedModule:ranks-1:story-{story}"), subject, CPU).clauses == ["FS-2"]
 
 
 def test_a_layer_that_does_not_shard_breaks_api_17(tmp_path):
