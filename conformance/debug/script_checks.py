@@ -39,14 +39,14 @@ def _one_pass(steps: Steps, n: str, rows: str, splits: object) -> list[str]:
 
 
 def _alone(steps: Steps, finding: Finding) -> Probe:
-    name, _, number = finding.tensor.partition(", row ")
-    row, splits = int(number), steps.case.m_splits
-    owner = [group for group, rows in enumerate(splits) for _ in range(rows)][row]
-    single = [int(group == owner) for group in range(len(splits))]
+    name, count, start = re.findall(r"(.+), (\d+) from row (\d+)", finding.tensor)[0]
+    rows, splits = slice(int(start), int(start) + int(count)), steps.case.m_splits
+    groups = [group for group, size in enumerate(splits) for _ in range(size)][rows]
+    index = f"[{rows.start}:{rows.stop}]"
     lines = [_operands(steps), *_one_pass(steps, "1", "", splits)]
-    lines += _one_pass(steps, "2", f"[{row}:{row + 1}]", single)
+    lines += _one_pass(steps, "2", index, [groups.count(group) for group in range(len(splits))])
     whole, alone = (expression(steps, name, n) for n in "12")
-    return Probe(f"{whole}[{row}].detach(), {alone}[0].detach()", BOTH_ALIKE, after=lines)
+    return Probe(f"{whole}{index}.detach(), {alone}.detach()", BOTH_ALIKE, after=lines)
 
 
 def _isolated(steps: Steps, finding: Finding) -> Probe:

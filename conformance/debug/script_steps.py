@@ -327,7 +327,7 @@ class Steps:
         retain = ", retain_graph=True" * step.retain
         for roots in filter(None, passes):
             outputs, grads = (", ".join(column) for column in zip(*roots, strict=True))
-            if case.frozen:  # some results then need no gradient
+            if case.frozen or self.returns_tuple:  # some results may need no gradient
                 self.say(f"backward([{outputs}], [{grads}]{retain})")
             elif len(roots) > 1:
                 self.say(f"torch.autograd.backward([{outputs}], [{grads}]{retain})")

@@ -21,13 +21,15 @@ from conformance.debug.script_probes import Probe, expression
 from conformance.debug.script_steps import Steps, suffix
 from conformance.debug.shrink import Shrinker
 from conformance.devices import Device
-from conformance.engine import patterns
+from conformance.engine import open_case, patterns
 from conformance.engine.floats import same_bits
+from conformance.engine.notes import Notes
+from conformance.engine.scenarios import follow_up
 from conformance.records import Finding, Record
 from tests.conformance.debug.scripts import verdicts
 from tests.runner.harness import environment
 
-CPU = Device("cpu")
+CPU, SIMULATOR = Device("cpu"), Device("sim:sm_80")
 HAND_OFF = "the hand-off of the gradient"
 
 
@@ -143,6 +145,30 @@ def test_a_scripts_steps_give_the_bits_of_the_suites_own():
         exec(text, names)
         for (name, due), found in zip(expected.items(), names["run"](subject.module), strict=True):
             assert same_bits(found.nan_to_num(), due.nan_to_num()), (case.id, name)
+
+
+@pytest.mark.parametrize(
+    ("case_id", "clause"),
+    [
+        ("Linear:also-again", "REL-1"),
+        ("GroupedLinear:also-alone", "REL-2"),
+        ("GroupedLinear:fused:also-isolated", "REL-3"),
+        ("Linear:delay-each:also-plain", "REL-4"),
+    ],
+)
+def test_a_script_can_be_written_for_what_a_relation_compares(case_id, clause, tmp_path):
+    case, subject, notes = parse(case_id), subjects.load("fastimpl"), Notes()
+    with open_case(case, subject, SIMULATOR, notes) as judge:
+        step = len(list(judge.steps())) + 1
+        follow_up(judge)
+    names = [line.tensor for line in notes.comparisons if line.step == step]
+    for name in (names[0], names[-1]):
+        record = Record(
+            case.id, SIMULATOR.name, "fail", findings=[Finding(clause, "bitwise", step, name, "")]
+        )
+        assert verdicts(scripts.standalone(record, subject, SIMULATOR), record, tmp_path, subject) == [
+            "passes"
+        ]
 
 
 def test_a_script_that_does_not_fail_is_not_vouched_for_and_none_is_replaced(tmp_path):
