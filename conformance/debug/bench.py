@@ -68,7 +68,7 @@ class IsolatedBench(Bench):
         return record
 
     def scripts(self, record: Record, device: Device, seconds: float) -> list[script.Script]:
-        return self._must("scripts", seconds, record, device, seconds)
+        return self._must("scripts", max(seconds, START_SECONDS), record, device, seconds)
 
     def close(self, state: str = "unwanted") -> tuple[int | None, str]:
         if self._child is None:

@@ -42,6 +42,8 @@ BY_CLAUSE = {
 
 def stage_of(record: Record, run: Run) -> str:
     case, first = parse(record.case), record.findings[0]
+    if case.ranks and not first.step and first.clause != "RUN-1":
+        return "construction"
     if case.ranks:
         return "the sharding wrapper" if case.layer == WRAPPER else "the layer's exchange between ranks"
     action = action_at(record, first.step)[0]

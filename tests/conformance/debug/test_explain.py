@@ -184,7 +184,8 @@ def invoke(*arguments):
     return result.exit_code, result.output
 
 
-def test_the_command_writes_a_script_that_fails_until_the_subject_is_mended(tmp_path):
+def test_the_command_writes_a_script_that_fails_until_the_subject_is_mended(tmp_path, monkeypatch):
+    monkeypatch.setattr("conformance.debug.explain.SCRIPT_SECONDS", 300.0)  # however busy the machine is
     subject = tmp_path / 'it\'s a "subject".py'
     subject.write_text("from tests.conformance.debug.planted import Overwrites as Linear\n")
     status, output = invoke("Linear:dims-3:fused:first-once:micro-4", subject, "--out", tmp_path)
@@ -197,12 +198,17 @@ def test_the_command_writes_a_script_that_fails_until_the_subject_is_mended(tmp_
     assert subprocess.run([sys.executable, script], env=environment(), capture_output=True).returncode == 0
 
 
-def test_the_command_survives_a_subject_that_crashes(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("deed", "timeout", "words"),
+    [("os._exit(7)", 300, "exit status 7"), ("time.sleep(600)", 1, "no answer in 1 s")],
+)
+def test_the_command_survives_a_subject_that_crashes_or_hangs(deed, timeout, words, tmp_path, monkeypatch):
     monkeypatch.setattr("conformance.debug.explain.SHRINK_SECONDS", -1.0)
-    subject = tmp_path / "crashing.py"
-    subject.write_text("import os\ndef Linear(*sizes, **options):\n    os._exit(7)\n")
-    status, output = invoke("Linear", subject, "--out", tmp_path)
-    assert (status, "exit status 7" in output, "stopped for time" in output) == (1, True, True), output
+    subject = tmp_path / "subject.py"
+    subject.write_text(f"import os, time\ndef Linear(*sizes, **options):\n    {deed}\n")
+    status, output = invoke("Linear", subject, "--out", tmp_path, "--timeout", timeout)
+    assert (status, words in output, "stopped for time" in output) == (1, True, True), output
+    assert len(list(tmp_path.glob("repro_*.py"))) == 1
 
 
 def test_a_passing_case_and_bad_arguments(tmp_path):

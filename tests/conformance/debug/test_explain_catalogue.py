@@ -13,9 +13,6 @@ from conformance.faults.hunt import device_for, witness
 from conformance.faults.planting import host
 from tests.conformance.debug.scripts import verdicts
 
-# Only the suite can start ranks. Its `noop_cat` check has no script either.
-NEEDS_THE_SUITE = ("FS-", "TP-", "CAT-")
-
 
 @pytest.mark.soak
 @pytest.mark.parametrize("name", [name for name, fault in faults().items() if not fault.gpus])
@@ -35,7 +32,8 @@ def test_explain_names_the_tensor_and_the_step(name, tmp_path, record_property):
     first = record.findings[0]
     found = (first.clause, first.tensor, action_at(record, first.step)[0])
     assert all(map(fnmatchcase, found, (fault.clause, fault.tensor, fault.step))), (record.case, found)
-    assert script.standalone != fault.clause.startswith(NEEDS_THE_SUITE)
+    # Only the suite can start ranks. Its `noop_cat` check has no script either.
+    assert script.standalone != (fault.cases == "ranks" or fault.clause.startswith("CAT-"))
     if script.standalone and fault.level != "full":
         faulty, sound = verdicts(script, record, tmp_path, bench.subject, host(fault))
         assert sound == "passes", script.text
