@@ -110,8 +110,8 @@ _CLAUSES = [
            "complete once the queue is empty. With nothing queued it changes nothing, though it may raise."),
 
     Clause("MEM-1", "The caller's tensors do not change", STATE,
-           "No call changes an input, an output gradient, a parameter, an earlier result, or the memory "
-           "around them, and none moves a parameter."),
+           "No call changes an input, `m_splits`, an output gradient, a parameter, an earlier result, or the "
+           "memory around them, and none moves a parameter."),
     Clause("MEM-2", "Saved activations are freed", STATE,
            "After backward, or after `backward_dw()` with delay, the layer holds no activation, even while "
            "the caller keeps the output."),

@@ -39,6 +39,31 @@ _NUMBERS: dict[str, list[Any]] = {
     ],
 }
 
+# Values that only directed cases have.
+_UNPAIRED = {
+    ("x", "vast"),
+    ("dy", "vast"),
+    ("dy", "pooled"),
+    ("data", "overflow"),
+    ("first", "mixed"),
+    ("made", "reused"),
+    ("made", "eval"),
+}
+# The options with which a layer's own code branches, whatever it shares with Linear.
+_BRANCHES: dict[str, list[Any]] = {
+    "autocast": ["off", "on"],
+    "bias": ["on", "off", "returned"],
+    "norm": ["LayerNorm", "RMSNorm"],
+    "zero_centered": [False, True],
+    "ln_out": ["off", "on"],
+    "activation": ["gelu", "swiglu"],
+    "keep_input": [False, True],
+    "first": ["none", "once"],
+    "delay": ["off", "each"],
+    "frozen": [(), ("input",)],
+    "recompute": ["off", "own"],
+}
+
 # fmt: off
 # What is computed, and how it lies in memory.
 NUMERICS = [
@@ -85,11 +110,16 @@ def values(name: str) -> list[Any]:
     spec = OPTIONS[name]
     if spec.type is bool:
         return [False, True]
-    return _NUMBERS.get(name) or [choice for choice in spec.metadata["choices"] if choice != "vast"]
+    choices = spec.metadata["choices"]
+    return _NUMBERS.get(name) or [choice for choice in choices if (name, choice) not in _UNPAIRED]
 
 
 def axes(layer: str, names: list[str]) -> dict[str, list[Any]]:
     return {name: values(name) for name in names if name in options_of(layer)}
+
+
+def branch_axes(layer: str) -> dict[str, list[Any]]:
+    return {name: choices for name, choices in _BRANCHES.items() if name in options_of(layer)}
 
 
 def fp8_axes(layer: str) -> dict[str, list[Any]]:

@@ -27,7 +27,7 @@ GATED_ACTIVATIONS = "geglu qgeglu reglu sreglu swiglu glu clamped_swiglu"
 LAYOUTS = "contiguous transposed sliced strided offset broadcast vast"
 DISTRIBUTIONS = (
     "normal integers shifted constant tiny small large ragged nonfinite zeros outlier edges positive "
-    "select kinks"
+    "select kinks overflow"
 )
 MAX_ID_LENGTH = 20_000
 
@@ -54,7 +54,8 @@ class Case:
     data: str = option("normal", "The distribution of inputs and parameters.", DISTRIBUTIONS)
     seed: int = option(0, "Selects the bit stream.", layers=CLASSES)
     x: str = option("contiguous", "The memory layout of the input.", LAYOUTS)
-    dy: str = option("contiguous", "The memory layout of the output gradient.", LAYOUTS)
+    dy: str = option("contiguous", "The memory layout of the output gradient. `broadcast` is that of a sum, "
+                     "and `pooled` that of a sum over the rows.", f"{LAYOUTS} pooled")
 
     bias: str = option("on", "`bias` and `return_bias`.", "on off returned", GEMM_LAYERS)
     norm: str = option("LayerNorm", "`normalization`.", "LayerNorm RMSNorm", FUSED_NORM_LAYERS)
@@ -75,8 +76,9 @@ class Case:
                        "fp32 same odd", GEMM_LAYERS)
     attach: str = option("early", "`main_grad` is there before forward, comes or is replaced after it, or "
                          "is behind `get_main_grad`.", "early late swapped getter", GEMM_LAYERS)
-    first: str = option("none", "`is_first_microbatch`: left out, True once per step, always False or "
-                        "always True.", "none once never always", GEMM_LAYERS)
+    first: str = option("none", "`is_first_microbatch`: left out, True once per step, always False, "
+                        "always True, or True, left out and False in turn.", "none once never always mixed",
+                        GEMM_LAYERS)
     overwrite: str = option("absent", "`overwrite_main_grad`; `mixed` alternates between weights.",
                             "absent false true mixed", GEMM_LAYERS)
     flags: str = option("absent", "Weights have `grad_added_to_main_grad`, and with `zero` also "
@@ -85,8 +87,8 @@ class Case:
     hook: bool = option(False, "A data-parallel hook takes each `.grad` and clears it.")
     delay: str = option("off", "`backward_dw` follows each backward, or all of them.", "off each end",
                         GEMM_LAYERS)
-    frozen: tuple[str, ...] = option((), "What needs no gradient. `first` and `last` are single weights.",
-                                     "input weight bias gamma beta first last")
+    frozen: tuple[str, ...] = option((), "What needs no gradient. `first`, `middle` and `last` are single "
+                                     "weights.", "input weight bias gamma beta first last middle")
 
     micro: int = option(1, "Microbatches in a step.")
     steps: int = option(1, "Optimizer steps.")
@@ -102,7 +104,8 @@ class Case:
                             "MLP's own `checkpoint`.", "off reentrant checkpoint copies own")
     evaluate: str = option("off", "Each step starts with a forward pass in this mode.",
                            "off no_grad inference")
-    made: str = option("direct", "How the module came to be.", "direct copied loaded converted meta")
+    made: str = option("direct", "How the module came to be. `reused` has run in another dtype, and `eval` "
+                       "is in evaluation mode.", "direct copied loaded converted meta reused eval")
     stream: str = option("default", "On a GPU: a side stream behind a slow producer, or another device "
                          "current.", "default side foreign")
     also: str = option("none", "A check that follows the program.",
@@ -134,6 +137,8 @@ class Case:
                         "`parameters_split` or with tied weights.", "plain unfused fused split tied",
                         (WRAPPER,))
     half: bool = option(False, "The wrapped model is bf16, not fp32.", layers=(WRAPPER,))
+    no_offset: bool = option(False, "`glu_linear_offset` is 0.", layers=MLP)
+    int32: bool = option(False, "The tensor of `m_splits` is int32, not int64.", layers=GROUPED)
     # fmt: on
 
     @cached_property

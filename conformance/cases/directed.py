@@ -9,6 +9,7 @@ from conformance.cases.case import FUSED_NORM_LAYERS, GEMM_LAYERS, GROUPED, MLP,
 from conformance.cases.pairwise import with_options
 
 Options = dict[str, Any]
+SMALL: Options = {"rows": 12, "width": 16, "out": 16}  # the weights are square
 
 
 def grid(**choices: Any) -> Iterator[Options]:
@@ -130,6 +131,31 @@ def numerics(layer: str) -> Iterator[Case]:
     )
 
 
+def corners(layer: str) -> Iterator[Case]:
+    """Rare values, and what a loss scaler relies on: that an overflow reaches every gradient."""
+    exact = SMALL | {"fused": True, "data": "integers"}
+    groups = [
+        grid(**exact, dtype="fp16", main="same"),
+        grid(**exact, first="mixed", micro=3, made="eval"),
+        grid(**exact, first="once", flags="zero", hook=True),
+        grid(**SMALL, fused=True, data="nonfinite"),
+        grid(**SMALL, dy="pooled", made="reused"),
+        grid(rows=32, dtype="fp16", data="overflow", fused=[False, True]),
+        grid(splits=(2, 1, 3), width=16, out=16, frozen=[("middle",)]),
+        grid(splits=(2, 1, 3), width=16, out=16, splits_as="tensor", int32=True),
+        grid(splits=tuple(expert % 3 for expert in range(67)), width=8, out=8),
+        grid(activation="clamped_swiglu", tuned=True, no_offset=True, data="kinks", **SMALL),
+    ]
+    if layer in NORM_LAYERS:
+        groups += [
+            grid(**SMALL, dtype="fp32", data="small", eps="1e-8"),
+            grid(**SMALL, data="zeros", dy="pooled"),  # a row of zeros with a gradient
+        ]
+    if layer not in GEMM_LAYERS:
+        groups += [grid(**SMALL, made="eval")]
+    return valid(layer, *groups)
+
+
 def scenarios(layer: str) -> Iterator[Case]:
     return valid(
         layer,
@@ -183,6 +209,10 @@ def fp8(layer: str) -> Iterator[Case]:
             grid(**base, recipe=["current", "block"], other_scales=True, data="select"),
             grid(**base, recipe="block", data="positive", rows=16, width=4096, out=16),
             grid(**base, recipe="mx", format="HYBRID"),
+            grid(recipe="current", format="E4M3"),
+            grid(recipe="block", format="HYBRID"),
+            grid(**delayed, margin=7, data="ragged"),  # a margin shows only in what underflows
+            grid(recipe="delayed", steps=4, first="mixed", micro=3, rows=16, width=16, out=16),
             grid(**delayed, format="E4M3", margin=2, data="outlier"),
             grid(**delayed, recent=True, data="outlier"),
             grid(**delayed, recent=True, drift="tiny"),  # the window's maximum would hide it

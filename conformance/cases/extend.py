@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from conformance.cases import LAYERS, LEVELS, directed, plan, rank_cases
-from conformance.cases.axes import BOOKS, NUMERICS, axes, fp8_axes
+from conformance.cases.axes import BOOKS, NUMERICS, axes, branch_axes, fp8_axes
 from conformance.cases.case import GEMM_LAYERS, GROUPED, Case
 from conformance.cases.pairwise import cover
 
@@ -19,17 +19,21 @@ def wanted(level: str, layer: str, have: list[Case]) -> Iterator[Case]:
             directed.one_at_a_time,
             directed.hand_off,
             directed.numerics,
+            directed.corners,
             directed.scenarios,
             directed.fp8,
         ):
             yield from group(layer)
-        # The GEMM and the hand-off are shared by all layers, so `quick` pairs their options on Linear.
+        # Layers mostly share the GEMM and the hand-off, so `quick` pairs all their options only on Linear.
         if layer == "Linear":
             yield from cover(Case(layer), axes(layer, NUMERICS), have)
             yield from cover(Case(layer, data="integers"), axes(layer, BOOKS), have, most=7)
         else:
             sizes = ["dtype", "width"] if layer not in GEMM_LAYERS else ["splits", "splits_as", "fused"]
             yield from cover(Case(layer, data="outlier"), axes(layer, sizes), have)
+        if layer in GEMM_LAYERS[1:]:
+            (small,) = directed.valid(layer, directed.grid(**directed.SMALL, data="integers", fused=True))
+            yield from cover(small, branch_axes(layer), [c for c in have if c.fused and not c.fp8])
     elif level == "standard":
         yield from directed.thorough(layer)
         yield from cover(Case(layer), axes(layer, NUMERICS), have)

@@ -43,7 +43,8 @@ def slots(case: Case) -> list[Slot]:
         role: Any = whole.rstrip("01")
         found += [(name, role, whole, index) for name, index in _parts(case, whole, role)]
     weights = [name for name, role, *_ in found if role == "weight"]
-    singled_out = {weights[at] for word, at in (("first", 0), ("last", -1)) if word in case.frozen}
+    places = {"first": 0, "middle": len(weights) // 2, "last": -1}
+    singled_out = {weights[at] for word, at in places.items() if word in case.frozen}
     return [
         Slot(name, role, whole, index, role not in case.frozen and name not in singled_out)
         for name, role, whole, index in found
@@ -84,6 +85,12 @@ def sizes(case: Case) -> list[int]:
     return [*groups, case.width, case.ffn if case.layer in MLP else case.out]
 
 
+def activation_params(case: Case) -> dict[str, float]:
+    if not case.tuned:
+        return {}
+    return TUNED_ACTIVATION | ({"glu_linear_offset": 0.0} if case.no_offset else {})
+
+
 def keywords(case: Case) -> dict[str, Any]:
     """Only the options that the case needs, apart from the dtype and the device."""
     pieces = _piece_sizes(case)
@@ -96,7 +103,7 @@ def keywords(case: Case) -> dict[str, Any]:
         (case.ln_out != "off", "return_layernorm_output", True),
         (case.ln_out == "gathered", "return_layernorm_output_gathered", True),
         (case.activation != "gelu", "activation", case.activation),
-        (case.tuned, "activation_params", dict(TUNED_ACTIVATION)),
+        (case.tuned, "activation_params", activation_params(case)),
         (case.pieces != "one", "parameters_split", tuple(pieces) if case.pieces == "equal" else pieces),
         (case.single != "off", "single_grouped_weight", True),
         (case.single == "both", "single_grouped_bias", True),

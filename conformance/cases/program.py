@@ -80,7 +80,9 @@ def _calls(case: Case, epoch: int, microbatch: int) -> tuple[Call, ...]:
         # With `once`, the use that backward visits first is the one that may overwrite.
         visited_first = use == len(modules) - 1 or case.graph in ("pair", "skipped")
         opening = microbatch == (case.micro - 1 if case.schedule == "lifo" else 0)
-        first = {"none": None, "once": opening and visited_first, "never": False, "always": True}[case.first]
+        once = opening and visited_first
+        mixed = once or (None if microbatch % 2 else False)
+        first = {"none": None, "once": once, "never": False, "always": True, "mixed": mixed}[case.first]
         calls.append(Call(start + use, module, first, _splits(case, start + use), epoch))
     return tuple(calls)
 

@@ -27,6 +27,8 @@ def _freezable(c: Case) -> set[str]:
         names |= {"weight"} if c.bias == "off" else {"weight", "bias"}
     if c.normalization:
         names |= {"gamma", "beta"} if c.normalization == "LayerNorm" else {"gamma"}
+    if len(c.m_splits) > 2 and c.single == "off":
+        names.add("middle")
     return names | {"first", "last"} if _has_several_weights(c) else names
 
 
@@ -50,6 +52,19 @@ RULES: list[tuple[Callable[[Case], object], str]] = [
         lambda c: c.data == "select" and c.layer not in FUSED_NORM_LAYERS and not c.fp8,
         "select probes a fused norm or a quantizer",
     ),
+    (lambda c: c.int32 and c.splits_as != "tensor", "int32 needs splits in a tensor"),
+    (lambda c: c.no_offset and not c.tuned, "no_offset needs tuned"),
+    (
+        lambda c: (
+            c.data == "overflow" and ((c.dtype, c.autocast) != ("fp16", "off") or c.normalization or c.fp8)
+        ),
+        "overflow needs fp16, and no autocast, norm or recipe",
+    ),
+    (
+        lambda c: c.data == "overflow" and (not _is_one_plain_call(c) or c.micro > 1 or c.main == "same"),
+        "overflow needs one plain call, since a 16-bit partial sum may overflow where the total does not",
+    ),
+    (lambda c: c.made == "eval" and c.fp8, "FP8 state is not defined in evaluation mode"),
     (lambda c: c.data == "kinks" and c.layer not in MLP, "kinks probes an activation"),
     (lambda c: c.recompute == "own" and c.layer not in MLP, "only the MLP has its own checkpoint"),
     (lambda c: c.pieces == "equal" and c.out % 2, "equal pieces need an even out"),

@@ -184,7 +184,7 @@ def _memory(steps: Steps, finding: Finding) -> Probe:
         address = f"{path(finding.tensor.split()[-1])}.data_ptr()"
         return Probe(f"{address} == address", before={finding.step: [f"address = {address}"]})
     steps.watched = finding.tensor
-    return Probe(UNCHANGED)
+    return Probe("[int(rows) for rows in m_splits]" if finding.tensor == "m_splits" else UNCHANGED)
 
 
 def _hooks(steps: Steps, finding: Finding) -> Probe:
@@ -198,10 +198,11 @@ def _hooks(steps: Steps, finding: Finding) -> Probe:
         first = steps.actor.first_weight
         target = steps.main_grad(first) if first.fused else f"{path(first.label)}.grad"
         look = f"lambda: seen.append(copy.deepcopy({target}))"
-        hook = f"layer.register_wgrad_accumulation_and_reduce_hooks({look})"
+        register = "    layer.register_wgrad_accumulation_and_reduce_hooks(hook)"
+        hook = f"for hook in (lambda: None, {look}, lambda: None):"
         written = f"seen[-1] is not None and same(seen[-1], {target})"
         result = "len(seen)" if finding.tensor.startswith("calls") else written
-        return Probe(result, setup=["seen = []", hook], before=before)
+        return Probe(result, setup=["seen = []", hook, register], before=before)
     label, attribute = re.findall(r"((?:second\.)?\w+)\.(\w+)", finding.tensor)[0]
     value, result = {
         "grad": ("p.grad is not None", "any(seen)"),

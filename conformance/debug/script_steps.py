@@ -89,15 +89,21 @@ class Steps:
             no_grad = "torch.no_grad()" * (case.stored == "no_grad")
             with self.under(f"layers.quantized_model_init({self.recipe()})", no_grad):
                 self.say(f"{name} = {self.constructor(case, dtype, **inits)}")
-        elif case.made == "converted":
+        elif case.made in ("converted", "reused"):
             other = torch.bfloat16 if dtype == torch.float32 else torch.float32
-            self.say(f"{name} = {self.constructor(case, other)}.to({dtype})")
+            self.say(f"{name} = {self.constructor(case, other)}")
+            if case.made == "reused":
+                splits = f", {[16] * len(case.splits)}" * (case.layer in GROUPED)
+                ones = f"torch.ones({16 * len(case.m_splits)}, {case.width}, dtype={other}, device=DEVICE)"
+                self.say("with torch.no_grad():", f"    {name}({ones}{splits})")
+            self.say(f"{name} = {name}.to({dtype})")
         elif case.made == "meta":
             self.say(f"{name} = {self.constructor(case, dtype, repr('meta'))}", f"{name}.reset_parameters()")
             still_meta = f"any(p.is_meta for p in {name}.parameters())"
             self.say(f"{name} = {name}.to_empty(device=DEVICE) if {still_meta} else {name}.to(DEVICE)")
         else:
             self.say(f"{name} = {self.constructor(case, dtype)}")
+        self.say(*[f"{name}.eval()"] * (case.made == "eval"))
         if case.made == "copied":
             self.say(f"original, {name} = {name}, copy.deepcopy({name})")
             self.say("for parameter in original.parameters():", "    parameter.data.fill_(nan)")
@@ -116,7 +122,7 @@ class Steps:
                 self.say(f"{parameter}.requires_grad_(False)")
             if books.overwrite != "absent":
                 self.say(f"{parameter}.overwrite_main_grad = {books.overwrite == 'true'}")
-            if books.flags == "zero":
+            if books.zero_out_wgrad:
                 self.say(f"{parameter}.zero_out_wgrad = True")
 
     def attach_hooks(self) -> None:
@@ -235,9 +241,13 @@ class Steps:
         if self.case.layer not in GROUPED:
             return ""
         counts = [rows * self.case.repeat for rows in splits]
-        return (
-            f", torch.tensor({counts}, device=DEVICE)" if self.case.splits_as == "tensor" else f", {counts}"
+        dtype = "dtype=torch.int32, " * self.case.int32
+        given = (
+            f"torch.tensor({counts}, {dtype}device=DEVICE)"
+            if self.case.splits_as == "tensor"
+            else str(counts)
         )
+        return f", m_splits := {given}" if self.watched == "m_splits" else f", {given}"
 
     def _input(self, call: Call) -> None:
         case, values, dtype = self.case, self.data.input(call), self.data.dtype
@@ -293,7 +303,7 @@ class Steps:
         self.place(f"dy{n}", "grad_output", data.grad_output(call), None, layout)
         roots = [(f"y{n}", f"dy{n}")]
         if case.ln_out != "off" and not case.unused:
-            layout = "" if layout in ("uniform", "vast") else layout
+            layout = "" if layout in ("uniform", "pooled", "vast") else layout
             self.place(f"dln_out{n}", "ln_out's gradient", data.grad_ln_out(call), None, layout)
             roots.append((f"ln_out{n}", f"dln_out{n}"))
         if case.bias == "returned" and not case.unused and "bias" not in case.frozen:

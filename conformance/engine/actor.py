@@ -41,7 +41,7 @@ class Actor:
         self._autocast: ExitStack | None = None
         if case.delay != "off" and hasattr(self.modules[0], "register_wgrad_accumulation_and_reduce_hooks"):
             self.wgrad_hook_calls = []
-            self.modules[0].register_wgrad_accumulation_and_reduce_hooks(self._on_wgrad)
+            self._register_wgrad_hooks(self.modules[0])
 
     def build(self) -> Any:
         return build(self.namespace, self.case, self.params_dtype, self.device)
@@ -110,7 +110,7 @@ class Actor:
             setattr(module, books.slot.name, books.parameter)
         module.load_state_dict(copy.deepcopy(self.modules[0].state_dict()))
         if self.wgrad_hook_calls is not None:
-            module.register_wgrad_accumulation_and_reduce_hooks(self._on_wgrad)
+            self._register_wgrad_hooks(module)
         self.modules[0] = module
 
     def _load(self, number: int, epoch: int) -> None:
@@ -218,7 +218,7 @@ class Actor:
         roots = [(output, dy)]
         if "ln_out" in results.outputs and not self.case.unused:
             ln_out = results.outputs["ln_out"]
-            layout = "contiguous" if layout in ("uniform", "vast") else layout
+            layout = "contiguous" if layout in ("uniform", "pooled", "vast") else layout
             roots.append(
                 (ln_out, self.place("ln_out's gradient", data.grad_ln_out(call), ln_out.dtype, layout))
             )
@@ -245,6 +245,11 @@ class Actor:
         for books in self.all_books:
             if self.case.hook and books.delayed:
                 books.collect()
+
+    def _register_wgrad_hooks(self, module: Any) -> None:
+        """A wrapper registers one for each parameter, so the one that counts is neither first nor last."""
+        for hook in (lambda: None, self._on_wgrad, lambda: None):
+            module.register_wgrad_accumulation_and_reduce_hooks(hook)
 
     def _on_wgrad(self) -> None:
         if self.wgrad_hook_calls is not None:
@@ -302,7 +307,7 @@ class Reference(Actor):
             "made",
             "stream",
         )
-        names += ("keep_input", "resume", "inside")
+        names += ("keep_input", "resume", "inside", "int32")
         self.recordings: dict[int, Any] = {}  # by call, under FP8
         case = replace(data.case, **{name: getattr(neutral, name) for name in names})
         super().__init__(refimpl, case, data, data.device, torch.float64)

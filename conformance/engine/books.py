@@ -33,6 +33,8 @@ class Books:
         self.overwrite = ("true", "false")[ordinal % 2] if case.overwrite == "mixed" else case.overwrite
         if not is_weight:  # a wrapper gives every parameter the flag and a buffer, but only weights use them
             self.flags, self.overwrite = "absent" if case.flags == "absent" else "flag", "absent"
+        # Without the flag, zero_out_wgrad must make no difference.
+        self.zero_out_wgrad = self.flags == "zero" or (case.flags, self.flags) == ("mixed", "absent")
         self.fused = is_weight and case.fused and slot.trainable
         self.delayed = case.delay != "off" and slot.role in ("weight", "bias")
         self.has_main_grad = (is_weight and case.fused) or case.flags != "absent"
@@ -49,7 +51,7 @@ class Books:
         parameter.requires_grad_(slot.trainable)
         if self.overwrite != "absent":
             parameter.overwrite_main_grad = self.overwrite == "true"
-        if self.flags == "zero":
+        if self.zero_out_wgrad:
             parameter.zero_out_wgrad = True
         if self.gets_placeholder:
             self._handles.append(parameter.register_hook(self._see))
@@ -83,7 +85,7 @@ class Books:
             return
         if self.main_grad is not None:
             self.decoys.add("the last step's main_grad", self.main_grad)
-        if self.fused and (self.overwrite == "true" or self.case.first in ("once", "always")):
+        if self.fused and (self.overwrite == "true" or self.case.first in ("once", "always", "mixed")):
             values = values.clone()
             values[..., 1::2] = math.nan  # the other half tells adding from multiplying by 0
         odd = self.case.main == "odd"

@@ -28,7 +28,9 @@ def invoke(module: nn.Module, case: Case, call: Call, x: Tensor, namespace: Any 
     arguments: list[Any] = []
     if case.layer in GROUPED:
         splits = [rows * case.repeat for rows in call.splits]
-        arguments = [torch.tensor(splits, device=x.device) if case.splits_as == "tensor" else splits]
+        dtype = torch.int32 if case.int32 else torch.int64
+        as_tensor = case.splits_as == "tensor"
+        arguments = [torch.tensor(splits, dtype=dtype, device=x.device) if as_tensor else splits[:]]
     options = {} if call.first is None else {"is_first_microbatch": call.first}
 
     def flat(inp: Tensor) -> tuple[Tensor, ...]:
@@ -53,6 +55,11 @@ def invoke(module: nn.Module, case: Case, call: Call, x: Tensor, namespace: Any 
     else:
         tensors = flat(x)
     _require_leaves(module)
+    # Reading a tensor back would wait for a stalled stream, or end a graph's capture.
+    if arguments and case.stream == "default" and case.also != "graphed":
+        after = [int(rows) for rows in arguments[0]]
+        if after != splits:
+            raise Malformed("MEM-1", "m_splits", "unchanged", "changed")
     output, *rest = tensors
     outputs = {"output": output} | ({} if case.ln_out == "off" else {"ln_out": rest.pop()})
     return Results(x, outputs, rest)

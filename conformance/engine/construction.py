@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from conformance.cases.case import Case
+from conformance.cases.case import GROUPED, Case
 from conformance.cases.parameters import keywords, sizes, slots, whole_shapes
 from conformance.engine import fp8_regions
 from conformance.engine.signals import Malformed, Unsupported
@@ -52,9 +52,14 @@ def build(namespace: Any, case: Case, dtype: torch.dtype, device: str) -> nn.Mod
         inits = dict.fromkeys(INIT_METHODS[: len(case.projections)], nn.init.ones_)
         with fp8_regions.weight_storage(namespace, case), torch.set_grad_enabled(case.stored == "on"):
             module = construct(namespace, case, dtype, device, **inits)
-    elif case.made == "converted":
+    elif case.made in ("converted", "reused"):
         other = torch.bfloat16 if dtype == torch.float32 else torch.float32
-        module = construct(namespace, case, other, device).to(dtype)
+        module = construct(namespace, case, other, device)
+        if case.made == "reused":
+            splits = [[16] * len(case.splits)] if case.layer in GROUPED else []
+            with torch.no_grad():
+                module(torch.ones(16 * len(case.m_splits), case.width, dtype=other, device=device), *splits)
+        module = module.to(dtype)
     elif case.made == "meta":
         module = construct(namespace, case, dtype, "meta")
         if callable(reset := getattr(module, "reset_parameters", None)):
@@ -68,7 +73,7 @@ def build(namespace: Any, case: Case, dtype: torch.dtype, device: str) -> nn.Mod
         for parameter in original.parameters():
             parameter.data.fill_(math.nan)  # in case the copy still reads them
     _require_parameters(module, case, dtype)
-    return module
+    return module.eval() if case.made == "eval" else module
 
 
 def _require_parameters(module: nn.Module, case: Case, dtype: torch.dtype) -> None:

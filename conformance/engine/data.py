@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from conformance.cases.case import Case
-from conformance.cases.parameters import TUNED_ACTIVATION, whole_shapes
+from conformance.cases.parameters import activation_params, whole_shapes
 from conformance.cases.program import Call
 from conformance.engine.bitstream import Shape, Stream
 from conformance.engine.distributions import DISTRIBUTIONS
@@ -34,7 +34,7 @@ class Data:
         self.case = case
         self.device = device
         self.dtype = DTYPES[case.dtype]
-        self.activation_params = TUNED_ACTIVATION if case.tuned else {}
+        self.activation_params = activation_params(case)
         self._source = DISTRIBUTIONS[case.data](case)
         self._made: dict[str, Any] = {}
 
@@ -62,6 +62,8 @@ class Data:
         values = self._rows(
             f"grad_output/{call.index}", self._source.grad_output, call, self.case.out_width, 2
         )
+        if self.case.dy == "pooled":
+            return values[-1:].expand_as(values)
         return torch.full_like(values, -1.5) if self.case.dy == "broadcast" else values
 
     def grad_ln_out(self, call: Call) -> Tensor:

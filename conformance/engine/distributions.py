@@ -220,6 +220,18 @@ class Positive(Normal):
         return s.normal(shape).abs()
 
 
+class Overflow(Normal):
+    """Exact sums, of which some are too large for fp16. All are multiples of 4,096, before a small bias."""
+
+    def input(self, s: Stream, shape: Shape) -> Tensor:
+        return s.integers(shape, -3, 3) * 64
+
+    grad = weight = input
+
+    def bias(self, s: Stream, shape: Shape) -> Tensor:
+        return s.integers(shape, -8, 8)  # too small to bring a product back into range
+
+
 class Select(Normal):
     """A probe of the norm and the activation: each row of a weight picks one input, so GEMMs are exact."""
 

@@ -57,8 +57,8 @@ def lay_out(values: Tensor, layout: str, guard: float = math.nan) -> tuple[Tenso
 
 def strides_of(shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
     *lead, width = shape
-    if layout in ("broadcast", "uniform"):
-        return (*(0 for _ in lead), int(layout == "broadcast"))
+    if layout in ("broadcast", "pooled", "uniform"):
+        return (*(0 for _ in lead), int(layout != "uniform"))
     if layout == "transposed" and len(lead) == 1:
         return (1, max(lead[0], 1))
     pitch = {"sliced": width + 24, "strided": 2 * width + 1}.get(layout, width)

@@ -58,7 +58,7 @@ class Values:
             and (case.data, case.repeat) == ("normal", 1)
             and case.dtype != "fp32"
             and not case.fp8
-            and "broadcast" not in (case.x, case.dy)
+            and not {"broadcast", "pooled"} & {case.x, case.dy}
             and min(case.rows, *case.projections[0], *case.projections[-1]) >= FEWEST_LINES
         )
         self._previous: dict[str, Tensor] = {}

@@ -31,7 +31,8 @@ class Allowed:
         self.error = total.error
         reach = self.error * (1 + FLOAT64_NOISE)
         low, high = exact - reach - total.below, exact + reach + total.above
-        self.bounded = high - low < math.inf
+        # A permitted rounding that overflows opens one side. The other still excludes a saturated result.
+        self.bounded = (low.isfinite() | high.isfinite()) & (low <= high)
         self.low = torch.minimum(low, rounded(low, dtype))
         self.high = torch.maximum(high, rounded(high, dtype))
         self.everywhere = bool(self.bounded.all())

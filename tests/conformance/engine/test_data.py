@@ -27,6 +27,7 @@ PINNED = {
     "positive": "eafb88204bf79218",
     "select": "dcdcab0f6c865a0c",
     "kinks": "103d1b9b9244193e",
+    "overflow": "252db4563d0dc0d3",
 }
 
 
