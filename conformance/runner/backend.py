@@ -78,6 +78,9 @@ class Bench:
         devices.parse_device(device).activate()
         self._subject = subjects.load(subject)
         self._trace_clauses = trace_clauses
+        # The first backward imports sympy. On a case's clock that can time out one new worker after another.
+        with torch.enable_grad():
+            torch.zeros(1, device="cpu", requires_grad=True).backward(torch.zeros(1, device="cpu"))
         # torch's own objects never die, and would be walked by every full collection.
         gc.freeze()
 

@@ -1,6 +1,9 @@
 """The whole command, with torch, the engine and subject files."""
 
 import shlex
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -55,6 +58,16 @@ def run(folder, cases, *words, out):
 def test_a_hang_is_a_timeout(folder):
     ended = run(folder, ["Linear:width-12"], "--timeout", 2, out="hang")
     assert (ended.status, list(ended.outcomes.values())) == (1, ["timeout"])
+
+
+def test_the_first_case_of_a_worker_does_not_pay_for_torchs_lazy_imports():
+    code = (
+        "import sys; from conformance.runner.backend import Bench\n"
+        "bench = Bench('torch_nn', 'cpu', False); before = set(sys.modules)\n"
+        "assert bench.run('Linear', 'cpu')[0].outcome == 'pass'\n"
+        "assert not (late := [name for name in set(sys.modules) - before if 'sympy' in name]), late"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)
 
 
 def test_a_crash_and_a_poisoned_context_cost_one_case_each(folder):
