@@ -167,6 +167,8 @@ def _problems(run: Run, result: Assessment) -> list[str]:
         problems.append("The results file is cut short.")
     if not result.failures and not any(result.outcomes[outcome] for outcome in _JUDGED):
         problems.append("Nothing was checked.")
+        if header.level == "quick" and run.records and not header.selection:
+            problems[-1] += " If the subject is a sharding wrapper, its cases begin at --level standard."
     absent = _absent_shards(header)
     if absent and len(header.shards) > 1:
         problems.append(f"The merged runs lack {count(absent, 'shard')}.")

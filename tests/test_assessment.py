@@ -103,3 +103,9 @@ def test_the_repeat_command_survives_a_shell():
     subject = "my dir/it's $(here).py"
     words = shlex.split(repeat_command(Header(subject=subject), record("fail", device="cuda:1#2@node7")))
     assert words[2:7] == [subject, "--case", "Linear", "--devices", "cuda:1"]
+
+
+@pytest.mark.parametrize(("level", "hinted"), [("quick", True), ("standard", False)])
+def test_a_quick_run_that_checked_nothing_says_where_the_wrapper_cases_are(level, hinted):
+    (problem,) = assess(run(record("unsupported"), level=level)).problems
+    assert ("--level standard" in problem) == hinted

@@ -42,6 +42,7 @@ def execute(
         described = probe(hosts, settings)
         run = Run(_header(settings, selected, described, command))
         run.header.expectations = expectations.describe(entries, selected)
+        _warn_early(run.header, settings, bool(selected), listener)
         recorder = _Recorder(run, selected, entries, out, listener)
         if resume and (earlier := _earlier_run(out)):
             recorder.take_over(earlier)
@@ -80,6 +81,16 @@ def _check_required(names: Sequence[str]) -> None:
                 f"--require {name!r} is neither a layer ({', '.join(cases.CLASSES)}) "
                 "nor a clause (see `conformance list clauses`)"
             )
+
+
+def _warn_early(header: Header, settings: Settings, any_selected: bool, listener: Listener) -> None:
+    """Says at the start what is sure to fail the run at its end."""
+    for name, flaw in {e.name: e.unmatchable for e in header.expectations if e.unmatchable}.items():
+        listener.warn(f"this run will fail, because an expectation can match no case ({name}): {flaw}")
+    if not any_selected and not settings.cases:
+        higher = next((level for level in cases.LEVELS if select(level, settings.keyword)), None)
+        advice = f"--level {higher} has some" if higher else "nor of any other"
+        listener.warn(f"-k matches no case of level {settings.level}; {advice}")
 
 
 def _header(

@@ -81,3 +81,19 @@ def test_only_quick_takes_the_simulated_architectures_in_turn():
     assert len(assigned(simulated, level="standard")) == 12
     assert len(assigned(simulated, level="standard", devices=simulated)) == 6
     assert len(assigned(["cuda:0", "cuda:1"], level="standard")) == 6
+
+
+@pytest.mark.parametrize(
+    ("keyword", "advice"), [("ShardedModule", "--level standard has some"), ("fuzed", "nor of any other")]
+)
+def test_an_empty_selection_says_where_its_cases_are(tmp_path, keyword, advice):
+    ended = Scripted(tmp_path).run("-k", keyword)
+    assert ended.status == 1
+    assert f"-k matches no case of level quick; {advice}" in ended.out
+
+
+def test_an_expectation_that_can_match_nothing_is_named_before_any_case_runs(tmp_path):
+    (tmp_path / "known.toml").write_text('[[known]]\nclause = "MG-1"\nreason = "x"\noptions = {rows = 999}')
+    ended = Scripted(tmp_path).run("--case", "Linear", "--expect", "known.toml")
+    assert ended.status == 1
+    assert ended.out.index("can match no case") < ended.out.index("Checking")
