@@ -1,13 +1,14 @@
 """The only code that needs a GPU to run: loading a cubin, encoding a tensor map, and the launch.
 
 Launches go through CuPy's driver bindings, not its `RawKernel`, which costs several times as much per call.
-CuPy does not wrap the calls that find a device's context or encode a tensor map, so those use ctypes.
+The few calls that CuPy does not wrap use ctypes.
 """
 
+import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ _MAP_DATA_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 _MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _MAP_INTERLEAVE_NONE, _MAP_L2_PROMOTION_128B, _MAP_FILL_ZEROS = 0, 2, 0
 _MAP_BYTES = 128
+_CAPTURE_MODE_RELAXED = 2
 
 
 class GpuFunction:
@@ -34,12 +36,8 @@ class GpuFunction:
         self._context = _primary_context(device)
         self._packers: dict[tuple[object, ...], Packer] = {}
         self._shared_allowed = 0
-        previous = driver.ctxGetCurrent()
-        driver.ctxSetCurrent(self._context)
-        try:  # never unloaded: a captured graph may launch it at any later time
+        with _setting_up(device):  # never unloaded: a captured graph may launch it at any later time
             self._handle = driver.moduleGetFunction(driver.moduleLoadData(binary.cubin), binary.entry)
-        finally:
-            driver.ctxSetCurrent(previous)
 
     def __call__(
         self, grid: Sequence[int], block: Sequence[int], args: Sequence[Any], shared_mem: int, buffers: object
@@ -96,9 +94,7 @@ def _encode(
     rank = len(dims)
     space = ctypes.create_string_buffer(2 * _MAP_BYTES)
     aligned = ctypes.addressof(space) + -ctypes.addressof(space) % _MAP_BYTES
-    previous = driver.ctxGetCurrent()
-    driver.ctxSetCurrent(_primary_context(device))
-    try:
+    with _setting_up(device):
         status = _libcuda().cuTensorMapEncodeTiled(
             ctypes.c_void_p(aligned),
             _MAP_DATA_TYPES[element_size],
@@ -113,10 +109,27 @@ def _encode(
             _MAP_L2_PROMOTION_128B,
             _MAP_FILL_ZEROS,
         )
-    finally:
-        driver.ctxSetCurrent(previous)
     driver.check_status(status)
     return ctypes.string_at(aligned, _MAP_BYTES)
+
+
+@contextlib.contextmanager
+def _setting_up(device: int) -> Iterator[None]:
+    """For driver calls that queue no work, and so need not be part of a graph that is being captured.
+
+    A kernel's first use can fall inside a capture, which by default any call that might synchronise ends.
+    """
+    context, mode = _primary_context(device), ctypes.c_int(_CAPTURE_MODE_RELAXED)
+    previous = driver.ctxGetCurrent()
+    driver.ctxSetCurrent(context)
+    try:
+        driver.check_status(_libcuda().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode)))
+        try:
+            yield
+        finally:
+            _libcuda().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+    finally:
+        driver.ctxSetCurrent(previous)
 
 
 @functools.cache

@@ -22,6 +22,7 @@ extern "C" __global__ void mixed(float* x, float* y, bool flag, unsigned n, floa
 SIZES = [8, 8, 1, 4, 4, 8, 8, 8, 128]
 CPU = -1  # what `get_device()` gives for the tensors that stand in for a GPU's
 OURS, STREAM = 0x1000, 0x77
+GLOBAL, RELAXED = 0, 2  # modes of capture
 
 
 class Driver:
@@ -31,6 +32,11 @@ class Driver:
 
     def __init__(self):
         self.context, self.shared_limit, self.launches, self.encoded = 0, 48 * 1024, [], []
+        self.capture_mode = GLOBAL
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        self.capture_mode, mode._obj.value = mode._obj.value, self.capture_mode
+        return 0
 
     def ctxGetCurrent(self):
         return self.context
@@ -40,6 +46,7 @@ class Driver:
 
     def moduleLoadData(self, image):
         assert self.context == OURS
+        assert self.capture_mode == RELAXED
         assert image.startswith(b"\x7fELF")
         return 1
 
@@ -121,10 +128,10 @@ def test_a_tensor_map_is_encoded_once(stand_in):
 
 
 @pytest.mark.parametrize("context", [0, 0x2000, OURS])
-def test_the_callers_context_is_left_as_it_was(stand_in, context):
+def test_the_callers_context_and_capture_mode_are_left_as_they_were(stand_in, context):
     stand_in.driver.context = context
     stand_in.function((1, 1, 1), (32, 1, 1), stand_in.args, 0, ())
-    assert stand_in.driver.context == context
+    assert (stand_in.driver.context, stand_in.driver.capture_mode) == (context, GLOBAL)
 
 
 @pytest.mark.parametrize(
