@@ -253,6 +253,12 @@ def thorough(layer: str) -> Iterator[Case]:
         grid(recipe=RECIPES, steps=3, also=["again", "shapes"], rows=96),
         grid(also="graphed"),
         grid(also="graphed", fused=True, flags="flag"),
+        grid(also="graphed", splits_as="tensor", fused=[False, True]),
+        grid(also="graphed", recipe=RECIPES, rows=96),
+        grid(stream="side", recipe=RECIPES, steps=3, rows=96),
+        # Enough rows for a split of K, and so a workspace.
+        grid(also="graphed", data="integers", rows=2048, width=24, out=24, fused=True),
+        grid(stream="side", data="integers", rows=2048, width=24, out=24, fused=True, delay="each", micro=2),
     )
 
 

@@ -141,7 +141,10 @@ RULES += [
         ),
         "under FP8, repeat needs current scaling, integers and no norm",
     ),
-    (lambda c: c.fp8 and c.also not in ("none", "again", "plain", *FP8_CHECKS), "this check is not for FP8"),
+    (
+        lambda c: c.fp8 and c.also not in ("none", "again", "plain", "graphed", *FP8_CHECKS),
+        "this check is not for FP8",
+    ),
     (lambda c: c.fp8 and c.data == "tiny", "FP8 has drift-tiny instead"),
     (lambda c: c.recipe == "delayed" and c.keep_input, "delayed scaling cannot save the original input"),
     (lambda c: c.drift != "swing" and c.steps < 3, "an extreme step needs one before it and one after"),

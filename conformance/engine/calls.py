@@ -23,14 +23,27 @@ class Results:
     input_grad: Tensor | None = None
 
 
-def invoke(module: nn.Module, case: Case, call: Call, x: Tensor, namespace: Any = None) -> Results:
-    """`namespace` is the subject, whose own `checkpoint` and `autocast` an FP8 case needs."""
-    arguments: list[Any] = []
-    if case.layer in GROUPED:
-        splits = [rows * case.repeat for rows in call.splits]
-        dtype = torch.int32 if case.int32 else torch.int64
-        as_tensor = case.splits_as == "tensor"
-        arguments = [torch.tensor(splits, dtype=dtype, device=x.device) if as_tensor else splits[:]]
+def arguments_after(x: Tensor, case: Case, call: Call) -> list[Any]:
+    if case.layer not in GROUPED:
+        return []
+    splits = [rows * case.repeat for rows in call.splits]
+    dtype = torch.int32 if case.int32 else torch.int64
+    return [torch.tensor(splits, dtype=dtype, device=x.device) if case.splits_as == "tensor" else splits]
+
+
+def invoke(
+    module: nn.Module,
+    case: Case,
+    call: Call,
+    x: Tensor,
+    namespace: Any = None,
+    prepared: list[Any] | None = None,
+) -> Results:
+    """`namespace` is the subject, whose own `checkpoint` and `autocast` an FP8 case needs.
+
+    `prepared` stands for `arguments_after`, whose copy from the host a graph could not capture.
+    """
+    arguments = arguments_after(x, case, call) if prepared is None else prepared
     options = {} if call.first is None else {"is_first_microbatch": call.first}
 
     def flat(inp: Tensor) -> tuple[Tensor, ...]:
@@ -58,7 +71,7 @@ def invoke(module: nn.Module, case: Case, call: Call, x: Tensor, namespace: Any 
     # Reading a tensor back would wait for a stalled stream, or end a graph's capture.
     if arguments and case.stream == "default" and case.also != "graphed":
         after = [int(rows) for rows in arguments[0]]
-        if after != splits:
+        if after != [rows * case.repeat for rows in call.splits]:
             raise Malformed("MEM-1", "m_splits", "unchanged", "changed")
     output, *rest = tensors
     outputs = {"output": output} | ({} if case.ln_out == "off" else {"ln_out": rest.pop()})

@@ -2,14 +2,16 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from conformance.cases.case import GROUPED, Case
 from conformance.cases.program import Call, Step, program
+from conformance.engine import fp8_regions
 from conformance.engine.actor import Actor
-from conformance.engine.calls import invoke
+from conformance.engine.calls import arguments_after, invoke
 from conformance.engine.data import Data
 from conformance.engine.floats import bits
 from conformance.engine.judge import Judge
@@ -61,12 +63,17 @@ def plain(judge: Judge) -> None:
     )
 
 
-def _pass(actor: Actor, call: Call, x: Tensor, dy: Tensor) -> dict[str, Tensor]:
+def _pass(
+    actor: Actor, call: Call, x: Tensor, dy: Tensor, prepared: list[Any] | None = None
+) -> dict[str, Tensor]:
     """One plain forward and backward."""
     x = x.detach().requires_grad_()
     device = torch.device(actor.device).type
-    with torch.autocast(device, actor.dtype, actor.case.autocast != "off", cache_enabled=False):
-        output = invoke(actor.modules[0], actor.case, call, x).outputs["output"]
+    with (
+        torch.autocast(device, actor.dtype, actor.case.autocast != "off", cache_enabled=False),
+        fp8_regions.region(actor.namespace, actor.case),
+    ):
+        output = invoke(actor.modules[0], actor.case, call, x, actor.namespace, prepared).outputs["output"]
     for books in actor.all_books:
         books.before_backward()
     output.backward(dy)
@@ -127,21 +134,28 @@ def isolated(judge: Judge) -> None:
 
 
 def graphed(judge: Judge) -> None:
-    """Captures on one input and replays on another, against an eager call on that other."""
+    """Captures on one input and replays on another, against an eager call on that other.
+
+    Splits that are given as a tensor change too, since a replay must read them from the device.
+    """
     case = judge.case
-    warm, real = (Call(index, 0, None, case.m_splits) for index in (0, 2 * len(case.m_splits)))
+    real = Call(2 * len(case.m_splits), 0, None, case.m_splits)
+    warm = Call(0, 0, None, case.m_splits[::-1] if case.splits_as == "tensor" else case.m_splits)
     runs = []
     for captured in (False, True):
         actor = rehearse(judge, case, steps=1)
         x, dy = _operands(actor, warm)
-        _pass(actor, warm, x, dy)
+        arguments = arguments_after(x, case, warm)
+        _pass(actor, warm, x, dy, arguments)
         actor.perform(Step("start", 0))
         graph = torch.cuda.CUDAGraph()
         if captured:
             with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
-                found = _pass(actor, real, x, dy)
-        for static, values in zip((x, dy), _operands(actor, real), strict=True):
-            static.copy_(values)
+                found = _pass(actor, real, x, dy, arguments)
+        new = (*_operands(actor, real), *arguments_after(x, case, real))
+        for static, values in zip((x, dy, *arguments), new, strict=True):
+            if isinstance(static, Tensor):
+                static.copy_(values)
         if captured:
             graph.replay()
         else:
