@@ -14,12 +14,18 @@ from conformance.errors import UsageError
 from conformance.gpu_check.steps import Step, run_together
 
 SUMMARY = "summary.txt"
+STREAM_CASES = ("--level", "standard", "-k", "stream-side or also-graphed")
 _SANITIZERS = ("memcheck", "racecheck", "synccheck")
 _WARM_UP = (
     "import sys; from conformance.bench import compiled; from conformance.devices import parse_device\n"
     "from fastimpl import runtime; (device := parse_device(sys.argv[1])).activate()\n"
     "print(len(compiled.compile_all([runtime.target(device.torch_device).arch])), 'kernels compiled')"
 )
+
+
+def _suite_workers() -> int:
+    """A small case spends its time on the host, in the reference, so several workers can share a GPU."""
+    return min(max(len(os.sched_getaffinity(0)) // 3, 1), 4)
 
 
 def phases(device: Device, out: Path) -> list[tuple[float, list[Step]]]:
@@ -34,12 +40,16 @@ def phases(device: Device, out: Path) -> list[tuple[float, list[Step]]]:
         Step(tool, [sanitizer, f"--tool={tool}", *sanitize], {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
         for tool in _SANITIZERS
     ]
-    suite = Step("suite", [*conformance, "run", "--devices", name, "--timeout", "60", "--out", str(out)])
+    run = [*conformance, "run", "--timeout", "60", "--devices"]
+    workers = ",".join([name] * (_suite_workers() if device.is_gpu else 1))
+    suites = [Step("suite", [*run, workers, "--out", str(out)])]
+    if device.is_gpu:  # the quick level has none of the cases that need a GPU
+        suites.append(Step("streams", [*run, name, *STREAM_CASES, "--out", str(out / "streams")]))
     bench = [*conformance, "bench", "--out", str(out), *(["--device", name] if device.is_gpu else [])]
     prepare = [Step("doctor", [*conformance, "doctor"]), Step("compile", [python, "-c", _WARM_UP, name])]
     return [
         (0.2, prepare),
-        (0.55, [suite, Step("bits", bits), *sanitized]),
+        (0.55, [*suites, Step("bits", bits), *sanitized]),
         (0.97, [Step("bench", bench)]),  # alone, since it times
         (1.0, [Step("report", [*conformance, "report", str(out)])]),
     ]

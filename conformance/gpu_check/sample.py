@@ -1,4 +1,4 @@
-"""A small launch of each kernel of the layers, to compare with the simulator and for compute-sanitizer.
+"""A small launch of each kernel, to compare with the simulator and for compute-sanitizer.
 
 Sizes are ragged and span several tiles. Inputs are made on the CPU, so that every device gets the same bits.
 """
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from conformance.bench.inputs import RECIPES, quantizer_for
-from fastimpl.kernels import activation, bias_grad, elementwise, gemm, gemm_fp8, norm, quantize
+from fastimpl.kernels import activation, bias_grad, elementwise, flat, gemm, gemm_fp8, norm, quantize
 from fastimpl.kernels.groups import Splits
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -42,6 +42,7 @@ def items() -> Iterator[Item]:
             passes = functools.partial(_activation, dtype, kind)
             yield Item(f"{kind}, {name}", passes, approximate=kind != _EXACT_ACTIVATION)
         yield Item(f"copies and bias gradient, {name}", functools.partial(_copies, dtype))
+        yield Item(f"flat parameters, {name}", functools.partial(_flat_parameters, dtype))
         yield Item(f"fused FP8 cast and scale update, {name}", functools.partial(_fused_cast, dtype))
     for recipe in RECIPES:
         yield Item(f"FP8 casts, {recipe}", functools.partial(_casts, recipe))
@@ -95,6 +96,14 @@ def _copies(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     elementwise.copy_many(totals, [draw(5000), draw(3)], add=True)
     sums = bias_grad.bias_grad(x, dtype, Splits(_SIZES, len(x), device))
     return [elementwise.converted(x.T, torch.bfloat16), *totals, sums, bias_grad.bias_grad(x, torch.float32)]
+
+
+def _flat_parameters(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    draw = _random(device, dtype)
+    summed, cast, zeroed = draw(20001).float(), draw(9000)[1:], draw(37)
+    segments = [(summed, summed, draw(20001)), (cast, draw(8999).float()), (zeroed,)]
+    flat.update([flat.Segment(*segment) for segment in segments], divisor=3)
+    return [summed, cast, zeroed]
 
 
 def _fused_cast(dtype: torch.dtype, device: torch.device) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """As much of `make gpu-check` as can run without a GPU."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -12,10 +13,12 @@ import torch
 from click.testing import CliRunner
 
 from conformance.bench import compiled
+from conformance.cases import plan
 from conformance.devices import parse_device
 from conformance.gpu_check import __main__ as gpu_check
 from conformance.gpu_check import bits, sample
 from conformance.gpu_check.steps import Step, run_together
+from conformance.runner.selection import select
 from fastimpl import runtime
 
 ROOT = Path(__file__).parents[3]
@@ -30,18 +33,26 @@ def python(name, code):
     return Step(name, [sys.executable, "-c", code])
 
 
-def test_the_sample_launches_every_family_of_layer_kernels_and_writes_every_element(monkeypatch):
+def test_the_sample_launches_every_family_of_kernels_and_writes_every_element(monkeypatch):
     monkeypatch.setenv("FASTIMPL_SIM_CHECK", "0")
     with runtime.observe_launches() as launches:
         for item in sample.items():
             if "fp16" not in item.name:
                 results = bits.run(item, parse_device("sim:sm_90a"))
                 assert not any(result.float().isnan().any() for result in results), item.name
-    families = {
-        compiled.family_of(kernel) for kernel in compiled.shipped() if "flat" not in str(kernel.source.name)
-    }
-    # Tables are written by a kernel only under graph capture, which the suite covers.
+    families = set(map(compiled.family_of, compiled.shipped()))
+    # Tables are written by a kernel only under graph capture, which the step named streams covers.
     assert families - {compiled.family_of(launch.kernel) for launch in launches} == {"write_table"}
+
+
+def test_a_gpu_gets_the_cases_that_only_it_can_run(tmp_path):
+    steps = {
+        step.name: step for _, steps in gpu_check.phases(parse_device("cuda:1"), tmp_path) for step in steps
+    }
+    options = dict(itertools.pairwise(steps["streams"].command))
+    assert (options["--devices"], options["--out"]) == ("cuda:1", str(tmp_path / "streams"))
+    wanted = [case for case in plan("full") if case.stream == "side" or case.also == "graphed"]
+    assert select(options["--level"], options["-k"]) == wanted
 
 
 def test_one_wrong_bit_is_found(monkeypatch):
