@@ -33,7 +33,7 @@ bool copy_async(Warp& warp, const Instr& in, u32 lanes) {
       reading |= 1u << lane;
       if (block.checking()) {
         block.config.counts[in.pc].bytes_read += size;
-        block.global_checker->access(in.pc, 0, warp.thread(lane), from[lane], size, true, false);
+        block.global_checker->access(&warp, in.pc, 0, warp.thread(lane), from[lane], size, true, false);
       }
     }
     unchanged |=

@@ -155,6 +155,10 @@ void GlobalChecker::start_block() {
 }
 
 void GlobalChecker::report(u32 pc, u32 thread, u64 address, bool writes, Cell earlier) const {
+  if (earlier.block == blocks_.size())
+    fail("global-memory race", pc,
+         "thread %u %s %s, but no barrier orders it after a write by thread %u at @%u@", thread,
+         writes ? "writes" : "reads", describe_global(block_, address).c_str(), earlier.thread, earlier.pc);
   const u32* grid = block_.config.grid;
   u64 other = blocks_[earlier.block - 1].number;
   fail("race between blocks", pc, "thread %u %s %s, which thread %u of block (%u, %u, %u) wrote at @%u@",
@@ -162,9 +166,16 @@ void GlobalChecker::report(u32 pc, u32 thread, u64 address, bool writes, Cell ea
        u32(other % grid[0]), u32(other / grid[0] % grid[1]), u32(other / grid[0] / grid[1]), earlier.pc);
 }
 
-void GlobalChecker::check(u32 pc, u32 flags, u32 thread, u64 address, u64 bytes, bool reads, bool writes) {
+void GlobalChecker::check(const Warp* warp, u32 pc, u32 flags, u32 thread, u64 address, u64 bytes, bool reads,
+                          bool writes, bool unchanged) {
   const bool strong = flags & kStrong;
-  const Cell now{u32(blocks_.size()), fences_, pc, thread, strong};
+  const Cell now{u32(blocks_.size()), fences_, pc, thread, strong, warp ? warp->clock.at[warp->index] : 0};
+  const auto is_after = [&](Cell cell) {
+    if (cell.block != now.block) return acquired_ && cell.fences < blocks_[cell.block - 1].published;
+    // Once the block has read a signal, that may be what orders its threads.
+    return !warp || !cell.epoch || unchanged || acquired_ ||
+           Viewer(*warp).sees({kWrite, u32(cell.thread / kLanes), cell.thread, cell.pc, cell.epoch}, thread);
+  };
   for_each_piece(address, bytes, [&](u64 at, u32 size) {
     if (at / kPage != last_page_ || (writes && last_place_ == kNoPage)) {
       last_page_ = at / kPage;
@@ -175,8 +186,7 @@ void GlobalChecker::check(u32 pc, u32 flags, u32 thread, u64 address, u64 bytes,
     }
     if (last_place_ == kNoPage) return;
     shadow_.each(last_place_ + at % kPage, size, writes, [&](Cell& cell, u64 place) {
-      if (cell.block && cell.block != now.block && !(strong && cell.strong) &&
-          !(acquired_ && cell.fences < blocks_[cell.block - 1].published))
+      if (cell.block && !(strong && cell.strong) && !is_after(cell))
         report(pc, thread, last_page_ * kPage + place % kPage, writes, cell);
       if (writes) cell = now;
     });

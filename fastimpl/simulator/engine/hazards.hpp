@@ -90,16 +90,20 @@ class SharedChecker {
 
 // Blocks may run in any order or at once, so one may not touch what another wrote, unless the writer then
 // fenced and signalled by an atomic or volatile store, and this block has read such a signal.
+// Within a block, a barrier must come between one thread's write and another's access.
 class GlobalChecker {
  public:
   explicit GlobalChecker(const Block& block) : block_(block) {}
   void start_launch();
   void start_block();
   void fence() { ++fences_; }
-  void access(u32 pc, u32 flags, u32 thread, u64 address, u64 bytes, bool reads, bool writes) {
+  // `warp` is null for TMA, whose order within a block is not followed.
+  void access(const Warp* warp, u32 pc, u32 flags, u32 thread, u64 address, u64 bytes, bool reads,
+              bool writes, bool unchanged = false) {
     bool unwritten = last_place_ == kNoPage && address / kPage == last_page_ &&
                      (address + bytes - 1) / kPage == last_page_;
-    if (writes || (flags & kStrong) || !unwritten) check(pc, flags, thread, address, bytes, reads, writes);
+    if (writes || (flags & kStrong) || !unwritten)
+      check(warp, pc, flags, thread, address, bytes, reads, writes, unchanged);
   }
 
  private:
@@ -107,12 +111,14 @@ class GlobalChecker {
   struct Cell {
     u32 block, fences;  // the writer's place in `blocks_`, from 1
     u32 pc : 17, thread : 10, strong : 1;
+    u32 epoch;  // of the writer's warp, or 0
   };
   struct Writer {
     u64 number;
     u32 published;  // writes that had fewer fences before them have been signalled
   };
-  void check(u32 pc, u32 flags, u32 thread, u64 address, u64 bytes, bool reads, bool writes);
+  void check(const Warp*, u32 pc, u32 flags, u32 thread, u64 address, u64 bytes, bool reads, bool writes,
+             bool unchanged);
   SIM_FAILS void report(u32 pc, u32 thread, u64 address, bool writes, Cell earlier) const;
 
   const Block& block_;

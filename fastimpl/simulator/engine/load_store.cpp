@@ -15,7 +15,7 @@ void record_load(const Warp& warp, const Instr& in, const Places& at, u32 bytes)
 
 void record_store(Warp& warp, const Instr& in, const Places& at, u32 bytes, u32 unchanged) {
   fill_lanes(warp.last_store, in.pc + 1, at.global | at.shared);
-  record_global(warp, in, at.global, at.address, bytes, false, true);
+  record_global(warp, in, at.global, at.address, bytes, false, true, unchanged);
   if (!at.shared) return;
   warp.block->shared_checker->write(warp, in, at.shared, at.address, bytes, kWrite, unchanged);
   count_bank_conflicts(warp, in, at.shared, at.address, bytes);

@@ -170,7 +170,7 @@ void count_sectors(const Warp& warp, const Instr& in, u32 lanes, const u64* addr
 }
 
 void record_global(const Warp& warp, const Instr& in, u32 lanes, const u64* address, u32 bytes, bool reads,
-                   bool writes) {
+                   bool writes, u32 unchanged) {
   if (!lanes) return;
   Counts& counts = warp.block->config.counts[in.pc];
   counts.bytes_read += reads * bytes * __builtin_popcount(lanes);
@@ -178,7 +178,8 @@ void record_global(const Warp& warp, const Instr& in, u32 lanes, const u64* addr
   count_sectors(warp, in, lanes, address, reads, writes);
   u32 flags = in.flags | (reads && writes ? kStrong : 0);
   for (int lane : Lanes{lanes})
-    warp.block->global_checker->access(in.pc, flags, warp.thread(lane), address[lane], bytes, reads, writes);
+    warp.block->global_checker->access(&warp, in.pc, flags, warp.thread(lane), address[lane], bytes, reads,
+                                       writes, unchanged >> lane & 1);
 }
 
 void record_global_range(const Warp& warp, const Instr& in, int lane, u64 address, u64 bytes, bool writes,
@@ -187,7 +188,8 @@ void record_global_range(const Warp& warp, const Instr& in, int lane, u64 addres
   Counts& counts = warp.block->config.counts[in.pc];
   (writes ? counts.bytes_written : counts.bytes_read) += bytes;
   (writes ? counts.sectors_written : counts.sectors_read) += (address + bytes - 1) / 32 - address / 32 + 1;
-  warp.block->global_checker->access(in.pc, flags, warp.thread(lane), address, bytes, !writes, writes);
+  warp.block->global_checker->access(nullptr, in.pc, flags, warp.thread(lane), address, bytes, !writes,
+                                     writes);
 }
 
 // A pass serves 128 bytes: a whole warp's words, or 16 lanes of 8 bytes, or 8 lanes of 16. Different words

@@ -25,7 +25,7 @@ u8* any_bytes(const Warp&, const Instr&, int lane, u64 generic_address, u64 byte
 
 // The counters, and the check for races between blocks.
 void record_global(const Warp&, const Instr&, u32 lanes, const u64* address, u32 bytes, bool reads,
-                   bool writes);
+                   bool writes, u32 unchanged = 0);
 void record_global_range(const Warp&, const Instr&, int lane, u64 address, u64 bytes, bool writes,
                          u32 flags = 0);
 void count_sectors(const Warp&, const Instr&, u32 lanes, const u64* address, bool reads, bool writes);

@@ -25,6 +25,9 @@ struct SharedMatrix {
         transposed(transposed) {
     if (descriptor >> 49 & 7)
       fail("unsupported", in.pc, "the simulator has no base offsets in matrix descriptors");
+    if (transposed && width == 16)  // no witness uses it, so its strides could be misread
+      fail("unsupported", in.pc,
+           "the simulator has no transposed (MN-major) wgmma operands without a swizzle");
   }
 
   // Eight rows are sixteen pieces of 16 bytes: two along k for each row, or if transposed one for each k.
@@ -32,8 +35,6 @@ struct SharedMatrix {
     u32 offset;
     if (!transposed)
       offset = eighth * stride + index / 2 * width + index % 2 * (width == 16 ? leading : 16);
-    else if (width == 16)
-      offset = eighth * stride + index % 8 * 16 + index / 8 * leading;
     else
       offset = eighth * 16 / width * leading + eighth * 16 % width + index % 8 * width + index / 8 * stride;
     return swizzled(start + offset, width);

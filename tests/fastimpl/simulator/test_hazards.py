@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from fastimpl import simulator
 from fastimpl.simulator import KernelFault
-from tests.fastimpl.simulator.compilers import KERNELS, cuda_kernel, marked_lines
+from tests.fastimpl.simulator.compilers import KERNELS, cuda_kernel, cuda_ptx, marked_lines
 
 RACE, EARLY, BUSY = "shared-memory race", "use before wait", "buffer in flight"
 HAZARDS = {
@@ -26,6 +27,8 @@ HAZARDS = {
     "barrier_skipped_by_warps": "divergent barrier",
     "two_barriers": "divergent barrier",
     "shuffle_against_barrier": "divergent barrier",
+    "through_global_memory": "global-memory race",
+    "threads_write_one_place": "global-memory race",
     "blocks_write_one_place": "race between blocks",
     "last_block_sums": "race between blocks",
     "tma_not_awaited": EARLY,
@@ -104,3 +107,11 @@ def test_the_seed_can_come_from_the_environment(monkeypatch):
     monkeypatch.setenv("FASTIMPL_SIM_SEED", "often")
     with pytest.raises(ValueError, match="FASTIMPL_SIM_SEED must be a whole number"):
         launch("read_after_write", False)
+
+
+def test_a_wgmma_layout_that_has_no_witness_is_refused():
+    ptx, count = re.subn(r"(wgmma\.mma_async[^;]*), 0;", r"\1, 1;", cuda_ptx("hazards.cu", "sm_90a"))
+    assert count
+    kernel = simulator.load(ptx).get_function("wgmma_not_awaited")
+    with pytest.raises(KernelFault, match=r"unsupported at .*MN-major"):
+        kernel((1,), (128,), (VALUES, torch.empty_like(VALUES), np.int32(0)))

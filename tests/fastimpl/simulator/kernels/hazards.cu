@@ -146,6 +146,20 @@ KERNEL shuffle_against_barrier(ARGUMENTS) {
   out[ME] = value;
 }
 
+__device__ int staged[128];
+
+KERNEL through_global_memory(ARGUMENTS) {
+  staged[ME] = in[ME];  // through_global_memory
+  if (!faulty) __syncthreads();
+  out[ME] = staged[MIRROR];  // through_global_memory
+}
+
+KERNEL threads_write_one_place(ARGUMENTS) {  // they may agree
+  staged[0] = faulty ? ME / 64 : 0;          // threads_write_one_place
+  __syncthreads();
+  out[ME] = in[MIRROR] + staged[0];
+}
+
 KERNEL blocks_write_one_place(ARGUMENTS) {  // two blocks, which take turns byte by byte
   char* bytes = reinterpret_cast<char*>(out + ME);
   for (int byte = blockIdx.x; byte < 4; byte += 2)
