@@ -5,6 +5,7 @@ CuPy's `RawKernel` is not used: it needs a driver, and it appends `-ftz=true`, w
 
 import functools
 import importlib.metadata
+import importlib.resources
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -95,8 +96,14 @@ def _cuda_includes() -> list[str]:
     """Our kernels include nothing of CUDA's, but a user's may."""
     from cuda.pathfinder import find_nvidia_header_directory
 
-    folders = dict.fromkeys(find_nvidia_header_directory(library) for library in ("cudart", "cccl"))
-    return [f"--include-path={folder}" for folder in folders if folder]
+    cudart, cccl = (find_nvidia_header_directory(library) for library in ("cudart", "cccl"))
+    folders = [Path(folder) for folder in (cudart, cccl) if folder]
+    if cudart:  # these include each other by relative names, which --no-source-include would not find
+        folders += [Path(cudart, "cooperative_groups", part) for part in ("", "details")]
+    if not cccl:  # CuPy carries a copy
+        bundled = Path(str(importlib.resources.files("cupy")), "_core", "include", "cupy", "_cccl")
+        folders += [bundled / part for part in ("libcudacxx", "cub", "thrust")]
+    return [f"--include-path={folder}" for folder in dict.fromkeys(folders) if folder.is_dir()]
 
 
 def _run_nvrtc(texts: Mapping[str, str], name: str, options: Sequence[str], folder: Path) -> None:

@@ -79,6 +79,8 @@ class Signature:
 
     def roles(self, args: Sequence[Any]) -> list[Role]:
         """Depends only on the arguments' types, so that a caller can remember it."""
+        if isinstance(args, torch.Tensor):
+            raise TypeError(f"the args of {self.name} must be a tuple, even for one tensor: (x,)")
         if len(args) != len(self.parameters):
             raise TypeError(f"{self.name} takes {len(self.parameters)} arguments, but got {len(args)}")
         roles = []

@@ -39,12 +39,14 @@ class SimulatedFunction:
                 )
             values.append(self._signature.convert(position, role, arg))
         check = os.environ.get("FASTIMPL_SIM_CHECK") != "0"
-        function = _load(self._binary.ptx, self._binary.entry, self._registers, check)
+        function = _load(self._binary.ptx, self._binary.entry, self._signature.name, self._registers, check)
         return function(tuple(grid), tuple(block), values, shared_mem=shared_mem, buffers=list(buffers))
 
 
 @functools.lru_cache(maxsize=512)
-def _load(ptx: str, entry: str, registers: int | None, check: bool) -> Any:
+def _load(ptx: str, entry: str, name: str, registers: int | None, check: bool) -> Any:
     from fastimpl import simulator
 
-    return simulator.load(ptx, check=check).get_function(entry, registers=registers)
+    function = simulator.load(ptx, check=check).get_function(entry, registers=registers)
+    function.name = name  # for its faults, in place of the mangled one
+    return function

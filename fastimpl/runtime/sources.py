@@ -11,6 +11,12 @@ from pathlib import Path
 Edit = Callable[[str, str], str]
 
 _INLINE_NAME = "kernel.cu"
+_C_LIBRARY = Path(__file__).with_name("c_library.cuh")
+_C_HEADERS = {
+    spelling
+    for name in ("assert", "float", "limits", "math", "stddef", "stdint", "stdio", "stdlib")
+    for spelling in (f"{name}.h", f"c{name}")
+}
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(?:"([^"\n]+)"|<([^>\n]+)>)', re.MULTILINE)
 
 
@@ -27,6 +33,8 @@ def gather(source: Path | str, include_dirs: Sequence[Path], edits: Sequence[Edi
             header = quoted or angled
             folders = [*beside, *include_dirs] if quoted else include_dirs
             found = next(((f / header).resolve() for f in folders if (f / header).is_file()), None)
+            if found is None and header in _C_HEADERS:
+                found = _C_LIBRARY
             if found is None:  # one of CUDA's, or an error that the compiler will word
                 continue
             if origins.setdefault(header, found) != found:

@@ -65,6 +65,26 @@ def test_cuda_headers_are_found():
     assert "cvt.rn.bf16.f32" in Kernel(text, "narrow").compile("sm_80").ptx
 
 
+def test_the_usual_c_headers_and_cooperative_groups_can_be_included():
+    text = """#include <cfloat>
+#include <cstdint>
+#include <math.h>
+#include <stdint.h>
+#include <cuda_runtime.h>
+#include <cooperative_groups.h>
+#include <cooperative_groups/reduce.h>
+namespace cg = cooperative_groups;
+__global__ void greatest(float* x, std::int64_t n) {
+  const auto warp = cg::tiled_partition<32>(cg::this_thread_block());
+  const uint32_t i = threadIdx.x;
+  const float most = cg::reduce(warp, i < n ? x[i] : -INFINITY, cg::greater<float>());
+  if (i < n) x[i] = i == 1 ? FLT_MAX : i == 2 ? NAN : most;
+}"""
+    x = -torch.arange(1.0, 5.0)
+    Kernel(text, "greatest")(1, 32, (x, 4))
+    assert x.nan_to_num(7).tolist() == [-1, torch.finfo().max, 7, -1]
+
+
 def test_a_compile_error_names_the_line(source):
     source.write_text(SCALE.replace("FACTOR;", "FACTR;"))
     with pytest.raises(CompileError, match=r"scale\.cu\(2\).*FACTR"):

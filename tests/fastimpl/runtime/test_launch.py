@@ -65,8 +65,13 @@ def test_observers_get_the_counters_unless_the_checks_are_off(monkeypatch):
 
 
 def test_a_fault_names_the_source_line():
-    with pytest.raises(KernelFault, match=r"kernel\.cu:4"):
+    with pytest.raises(KernelFault, match=r"^axpy: out of bounds at kernel\.cu:4"):
         axpy(1, 32, (torch.zeros(31), None, 1, 32, SHIFT))
+
+
+def test_a_bare_tensor_is_not_taken_for_the_args():
+    with pytest.raises(TypeError, match="must be a tuple"):
+        axpy(1, 32, torch.zeros(5))
 
 
 def test_the_device_must_be_clear():
