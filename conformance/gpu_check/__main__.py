@@ -15,7 +15,9 @@ from conformance.gpu_check.steps import Step, run_together
 
 SUMMARY = "summary.txt"
 STREAM_CASES = ("--level", "standard", "-k", "stream-side or also-graphed")
-_SANITIZERS = ("memcheck", "racecheck", "synccheck")
+# The tools' own guess at how many mbarriers to follow can fall short, and the launch then fails.
+_BARRIERS = ("--num-cuda-barriers=1024",)
+_SANITIZERS = {"memcheck": (), "racecheck": _BARRIERS, "synccheck": _BARRIERS}
 _WARM_UP = (
     "import sys; from conformance.bench import compiled; from conformance.devices import parse_device\n"
     "from fastimpl import runtime; (device := parse_device(sys.argv[1])).activate()\n"
@@ -37,8 +39,8 @@ def phases(device: Device, out: Path) -> list[tuple[float, list[Step]]]:
     # Only real allocations have edges that memcheck can see. API errors are left out: libraries probe.
     sanitize = ["--error-exitcode=1", "--report-api-errors=no", "--print-limit=20", *bits, "--launch-only"]
     sanitized = [
-        Step(tool, [sanitizer, f"--tool={tool}", *sanitize], {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
-        for tool in _SANITIZERS
+        Step(tool, [sanitizer, f"--tool={tool}", *own, *sanitize], {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
+        for tool, own in _SANITIZERS.items()
     ]
     run = [*conformance, "run", "--timeout", "60", "--devices"]
     workers = ",".join([name] * (_suite_workers() if device.is_gpu else 1))

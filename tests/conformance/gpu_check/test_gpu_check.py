@@ -123,7 +123,9 @@ def test_the_make_target_installs_nothing_and_says_that_it_needs_a_gpu(tmp_path)
 @pytest.mark.soak
 def test_a_whole_rehearsal(tmp_path):
     """The stand-in for compute-sanitizer drops its options and runs the program."""
-    (sanitizer := tmp_path / "compute-sanitizer").write_text('#!/bin/sh\nshift 4\nexec "$@"\n')
+    (sanitizer := tmp_path / "compute-sanitizer").write_text(
+        '#!/bin/sh\nwhile test "${1#--}" != "$1"; do shift; done\nexec "$@"\n'
+    )
     sanitizer.chmod(0o700)
     command = [
         sys.executable,
