@@ -104,8 +104,8 @@ class Case:
                             "MLP's own `checkpoint`.", "off reentrant checkpoint copies own")
     evaluate: str = option("off", "Each step starts with a forward pass in this mode.",
                            "off no_grad inference")
-    made: str = option("direct", "How the module came to be. `reused` has run in another dtype, and `eval` "
-                       "is in evaluation mode.", "direct copied loaded converted meta reused eval")
+    made: str = option("direct", "How the module came to be. `reused` has run frozen in another dtype, and "
+                       "`eval` is in evaluation mode.", "direct copied loaded converted meta reused eval")
     stream: str = option("default", "On a GPU: a side stream behind a slow producer, or another device "
                          "current.", "default side foreign")
     also: str = option("none", "A check that follows the program.",

@@ -140,6 +140,7 @@ def corners(layer: str) -> Iterator[Case]:
         grid(**exact, first="once", flags="zero", hook=True),
         grid(**SMALL, fused=True, data="nonfinite"),
         grid(**SMALL, dy="pooled", made="reused"),
+        grid(**SMALL, autocast="on", steps=2),  # a cast of the parameters must not outlive a step
         grid(rows=32, dtype="fp16", data="overflow", fused=[False, True]),
         grid(splits=(2, 1, 3), width=16, out=16, frozen=[("middle",)]),
         grid(splits=(2, 1, 3), width=16, out=16, splits_as="tensor", int32=True),

@@ -95,7 +95,7 @@ class Steps:
             if case.made == "reused":
                 splits = f", {[16] * len(case.splits)}" * (case.layer in GROUPED)
                 ones = f"torch.ones({16 * len(case.m_splits)}, {case.width}, dtype={other}, device=DEVICE)"
-                self.say("with torch.no_grad():", f"    {name}({ones}{splits})")
+                self.say(f"{name}.requires_grad_(False)({ones}{splits})", f"{name}.requires_grad_()")
             self.say(f"{name} = {name}.to({dtype})")
         elif case.made == "meta":
             self.say(f"{name} = {self.constructor(case, dtype, repr('meta'))}", f"{name}.reset_parameters()")

@@ -57,8 +57,9 @@ def build(namespace: Any, case: Case, dtype: torch.dtype, device: str) -> nn.Mod
         module = construct(namespace, case, other, device)
         if case.made == "reused":
             splits = [[16] * len(case.splits)] if case.layer in GROUPED else []
-            with torch.no_grad():
-                module(torch.ones(16 * len(case.m_splits), case.width, dtype=other, device=device), *splits)
+            x = torch.ones(16 * len(case.m_splits), case.width, dtype=other, device=device)
+            module.requires_grad_(False)(x, *splits)
+            module.requires_grad_()
         module = module.to(dtype)
     elif case.made == "meta":
         module = construct(namespace, case, dtype, "meta")
