@@ -56,7 +56,7 @@ def _layers(ranks: int) -> Iterator[Case]:
         for sequence in (False, True):
             # Two ranks get every variation, and three every other one: in turn with and without `sequence`.
             for variation in (_VARIATIONS[:1], _VARIATIONS, _VARIATIONS[sequence::2])[ranks - 1]:
-                options = {"sequence": True} if sequence else {}
+                options: dict[str, Any] = {"sequence": True} if sequence else {}
                 options |= base | variation | ({} if mode == "off" else {"parallel": mode})
                 if all(layer in OPTIONS[name].metadata["layers"] for name in options):
                     yield _sized(layer, ranks=ranks, **options)

@@ -17,7 +17,7 @@ _FREE = (
     *("ranks", *_OWN, "story", "model", "half", "seed", "dtype", "dims", "bias", "norm", "zero_centered"),
     *("ln_out", "pieces", "keep_input", "fused", "frozen"),
 )
-_LIMITED = {
+_LIMITED: dict[str, list[object]] = {
     "x": ["transposed"],
     "dy": ["transposed"],
     "activation": ["reglu"],
