@@ -55,7 +55,8 @@ class _Rank:
         ours, theirs = socket.socketpair()
         with theirs, log.open("ab") as output:
             process = subprocess.Popen(
-                [sys.executable, "-u", "-c", f"import {worker.__name__} as w; w.serve({theirs.fileno()})"],
+                # Without -P, the user's own conformance.py in the working directory would be found first.
+                [sys.executable, "-uPc", f"import {worker.__name__} as w; w.serve({theirs.fileno()})"],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.PIPE,  # never written: its end tells the rank that we are gone
                 stdout=output,

@@ -133,3 +133,14 @@ def test_a_bad_timeout_is_named(monkeypatch, text):
     monkeypatch.setenv("CONFORMANCE_RANK_TIMEOUT", text)
     with pytest.raises(UsageError, match="CONFORMANCE_RANK_TIMEOUT must be a number of seconds"):
         POOL.run(1, sum_of_ranks)
+
+
+def test_a_users_file_in_the_working_directory_does_not_stand_in_for_this_package(tmp_path, monkeypatch):
+    (tmp_path / "conformance.py").write_text("raise SystemExit('a file of the user was loaded')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if os.path.isabs(entry)])
+    fresh = pool.Pool()
+    try:
+        assert fresh.run(1, sum_of_ranks) == [1]
+    finally:
+        fresh.close()
