@@ -100,8 +100,8 @@ def _strict_sums(subject: Subject) -> Iterator[None]:
 
 
 def _origin(error: Exception) -> str:
-    """The innermost frame that is not torch's."""
+    """The innermost frame that is not torch's, the launcher's or the simulator's."""
     frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
-    torch_folder = str(Path(torch.__file__).parent)
-    frame = next((f for f in reversed(frames) if not f.filename.startswith(torch_folder + "/")), frames[-1])
+    library = (f"{Path(torch.__file__).parent}/", "/fastimpl/runtime/", "/fastimpl/simulator/")
+    frame = next((f for f in reversed(frames) if not any(part in f.filename for part in library)), frames[-1])
     return f" (in {frame.name}, {Path(frame.filename).name}:{frame.lineno})"

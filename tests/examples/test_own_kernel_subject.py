@@ -29,3 +29,15 @@ def test_the_example_conforms_in_the_simulator(records):
 def test_a_fault_in_its_cuda_source_is_caught(records):
     with runtime.edit_sources(lambda name, text: text.replace("distance = 16", "distance = 8")):
         assert any(record.outcome == "fail" for record in records)
+
+
+def test_a_race_is_traced_to_the_line_of_cuda_and_to_the_launch(records):
+    def every_lane_writes(name, text):
+        return text.replace(
+            "if (threadIdx.x == 0) dgamma[blockIdx.x] = sum;", "dgamma[blockIdx.x] = threadIdx.x;"
+        )
+
+    with runtime.edit_sources(every_lane_writes):
+        message = next(record.message for record in records if record.outcome == "error")
+    assert "global-memory race at own_kernel_subject.cu:" in message
+    assert "(in backward, own_kernel_subject.py:" in message
