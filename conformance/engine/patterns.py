@@ -46,7 +46,7 @@ def describe(
 
     def resembles(guess: Tensor) -> bool:
         miss = (observed - guess)[sound].norm()
-        return bool(miss <= 0.05 * (observed - exact)[sound].norm())
+        return bool(miss.isfinite() and miss <= 0.05 * (observed - exact)[sound].norm())
 
     start = torch.zeros_like(exact) if before is None else before
     guesses = [(ZERO, torch.zeros_like(exact))]

@@ -77,8 +77,8 @@ def tensor_core(a: Tensor, b: Tensor, unit: Unit) -> Tensor:
         step = largest * 2.0**-unit.term_bits
         total = _truncated(left * right, step).sum(1, keepdim=True) + _truncated(total, step)
         total = _truncated(total, _power(total) * 2.0**-unit.sum_bits)
-    plain = a @ b
-    return total[:, 0].to(a.dtype).where(plain.isfinite(), plain)
+    plain = a.double() @ b.double()  # float64, which torch.autocast leaves alone
+    return total[:, 0].where(plain.isfinite(), plain).to(a.dtype)
 
 
 def ampere(a: Tensor, b: Tensor) -> Tensor:
