@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import sys
 import traceback
 from dataclasses import dataclass
 from typing import Any
@@ -42,8 +43,21 @@ def _enter(device: str) -> str:
     return "cuda:0" if device.startswith("cuda") else local_name(device)
 
 
+def _restore_import_path() -> None:
+    """xdist puts the working directory first, where a file of the user's would hide an installed module.
+
+    The worker would then check another subject than the one whose version the run records.
+    """
+    here = os.getcwd()
+    if sys.path[0] == here:
+        del sys.path[0]
+    if rest := os.environ.pop("PYTHONPATH", "").removeprefix(here + os.pathsep):
+        os.environ["PYTHONPATH"] = rest
+
+
 def pytest_configure(config: pytest.Config) -> None:
     if job := getattr(config, "workerinput", {}).get("conformance"):
+        _restore_import_path()
         config.pluginmanager.register(Worker(from_plain(Job, json.loads(job))))
 
 

@@ -129,3 +129,12 @@ def test_a_subject_or_device_that_is_not_there_is_one_line(tmp_path, words, caus
     ended = conformance(tmp_path, "run", *words)
     assert (ended.status, ended.out, ended.err.count("\n")) == (2, "", 1)
     assert cause in ended.err
+
+
+def test_a_file_in_the_working_directory_hides_no_installed_module(tmp_path):
+    for name in ("conformance", "refimpl"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('a file of the user was loaded')")
+    words = ["run", "refimpl", *case_options(["Linear", "ShardedModule:ranks-1"]), "--out", "out"]
+    # As for the installed command, the working directory is not on the import path.
+    ended = conformance(tmp_path, *words, env={"PYTHONSAFEPATH": "1"})
+    assert (ended.status, list(ended.outcomes.values())) == (0, ["pass", "pass"])
