@@ -20,7 +20,8 @@ class Divergence:
     capture: Path | None = None
 
     def __str__(self) -> str:
-        lines = [f"{self.layer or 'the model'} diverges in {self.phase} of step {self.step}"]
+        where = f"layer {self.layer}" if self.layer else "the model"
+        lines = [f"{where} diverges in {self.phase} of step {self.step}"]
         for finding in self.findings:
             lines.append(f"  {finding.tensor} ({finding.clause}): {finding.message}")
             lines += [f"    looks like: {finding.pattern}"] * bool(finding.pattern)
