@@ -157,6 +157,51 @@ def corners(layer: str) -> Iterator[Case]:
     return valid(layer, *groups)
 
 
+def crowds(layer: str) -> Iterator[Case]:
+    """Many options at once, for the paths that repeat a layer's logic: delay, inference, wide rows, FP8."""
+    exact = SMALL | {"fused": True, "data": "integers"}
+    late = exact | {"delay": "end", "micro": 3, "attach": "getter", "first": "never", "overwrite": "mixed"}
+    norm: Options = {"zero_centered": True, "eps": "1e-1"}
+    idle = SMALL | norm | {"norm": "RMSNorm", "evaluate": "no_grad", "steps": 2, "ln_out": "on"}
+    quantized: Options = {"steps": 3, "width": 32, "out": 32}
+    standalone = [
+        grid(**norm, dtype="fp32", rows=3, width=1031, steps=2, evaluate="no_grad"),
+        grid(dtype="fp16", rows=3, width=1031, data="large", zero_centered=True),
+    ]
+    groups = {
+        "Linear": [
+            grid(**SMALL, pieces="uneven", bias="returned", update="rebound", steps=2),
+            grid(**exact | {"rows": 2100}, first="once"),
+            grid(data="integers", rows=8, width=16, out=1096),
+            grid(**quantized, recipe="delayed", recent=True, margin=2, autocast="on"),
+        ],
+        "LayerNormLinear": [
+            grid(**late, made="eval", pieces="uneven"),
+            grid(**idle, autocast="on", first="never", frozen=[("weight", "bias", "gamma")]),
+            grid(dtype="fp32", data="integers", rows=8, width=16, out=1096),
+            grid(**quantized, recipe="current", data="select", first="once", frozen=[("weight", "bias")]),
+            grid(**quantized, **norm, recipe="current", fused=True, overwrite="true"),
+        ],
+        "LayerNormMLP": [
+            grid(**late, made="eval"),
+            grid(**idle, dtype="fp32", activation="clamped_swiglu", tuned=True, data="kinks", made="copied"),
+            grid(**exact, dtype="fp16", main="odd", activation="geglu", bias="off"),
+            grid(**SMALL, dtype="fp16", data="kinks", activation="sreglu"),
+            grid(**SMALL, dtype="fp16", data="tiny", eps="1e-8"),
+            grid(**quantized, **norm, norm="RMSNorm", recipe="delayed", recent=True, frozen=[("first",)]),
+        ],
+        "GroupedLinear": [
+            grid(**late, made="eval"),
+            grid(**exact, single="weight", attach="getter", flags="zero", micro=2, steps=2),
+            grid(**exact, frozen=[("first",)], overwrite="mixed"),
+            grid(**SMALL, keep_input=True, x="transposed"),
+            grid(**quantized, splits=(16, 0, 32), recipe="block", other_scales=True, keep_input=True),
+            grid(**quantized, splits=(16, 0, 32), recipe="current", fused=True, delay="each"),
+        ],
+    }
+    return valid(layer, *groups.get(layer, standalone))
+
+
 def scenarios(layer: str) -> Iterator[Case]:
     return valid(
         layer,

@@ -22,6 +22,7 @@ def wanted(level: str, layer: str, have: list[Case]) -> Iterator[Case]:
             directed.corners,
             directed.scenarios,
             directed.fp8,
+            directed.crowds,
         ):
             yield from group(layer)
         # Layers mostly share the GEMM and the hand-off, so `quick` pairs all their options only on Linear.

@@ -110,11 +110,12 @@ class Judge:
                 if books.slot.role == "weight":
                     self._credit(books, call)
         found, first = self.actor.wgrad_hook_calls, self.actor.first_weight
-        if found is not None and step.calls and first.slot.trainable:
+        has_work = any(books.slot.role == "weight" and books.slot.trainable for books in self.actor.books[0])
+        if found is not None and step.calls and has_work:
             expected = sum(call.module == 0 for call in step.calls)
             if self.notes.require("DW-1", "calls of backward_dw's hook", expected, len(found)):
                 target = first.main_grad if first.fused else first.parameter.grad
-                if target is not None:
+                if target is not None and first.slot.trainable:
                     written = found[-1] is not None and same_bits(found[-1], target)
                     state = "written" if written else "not yet written"
                     self.notes.require("DW-1", f"{first.label}'s gradient in the hook", "written", state)
