@@ -35,7 +35,8 @@ _CLAUSES = [
            "leading dimensions. A returned bias equals the parameter, and was not applied. The parameter "
            "stays a leaf, also under a reentrant checkpoint."),
     Clause("API-10", "Initialisation is honoured", STATE,
-           "A new norm has an effective gamma of 1 and a beta of 0, and `init_method` sets the weights."),
+           "A new norm has an effective gamma of 1 and a beta of 0, and `init_method` sets the weights. The "
+           "same holds after `reset_parameters()` on a layer that was built on the meta device."),
     Clause("API-11", "Results have the activation dtype", STATE,
            "Outputs have the input's dtype, or the autocast dtype under `torch.autocast`."),
 

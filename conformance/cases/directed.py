@@ -208,7 +208,7 @@ def scenarios(layer: str) -> Iterator[Case]:
         grid(also=["again", "init", "freed", "misuse", "isolated"]),
         grid(also=["misuse", "freed", "isolated"], fused=True),
         grid(also="misuse", fused=True, splits_as="tensor"),
-        grid(also="init", zero_centered=True),
+        grid(also="init", zero_centered=True, made=["direct", "meta"]),
         grid(also="cat", pieces="equal"),
         grid(also="alone", rows=300, width=[136], dtype=["bf16", "fp32"]),
         grid(also=["freed", "plain"], delay="each"),

@@ -6,7 +6,7 @@ Run `python -m conformance.cases.extend` after changing either. It never removes
 from collections.abc import Iterator
 from pathlib import Path
 
-from conformance.cases import LAYERS, LEVELS, directed, plan, rank_cases
+from conformance.cases import LAYERS, LEVELS, dense, directed, plan, rank_cases
 from conformance.cases.axes import BOOKS, NUMERICS, axes, branch_axes, fp8_axes
 from conformance.cases.case import GEMM_LAYERS, GROUPED, Case
 from conformance.cases.pairwise import cover
@@ -25,7 +25,7 @@ def wanted(level: str, layer: str, have: list[Case]) -> Iterator[Case]:
             directed.crowds,
         ):
             yield from group(layer)
-        # Layers mostly share the GEMM and the hand-off, so `quick` pairs all their options only on Linear.
+        # Every value is paired only on Linear. `dense` pairs the main ones on every layer.
         if layer == "Linear":
             yield from cover(Case(layer), axes(layer, NUMERICS), have)
             yield from cover(Case(layer, data="integers"), axes(layer, BOOKS), have, most=7)
@@ -35,6 +35,7 @@ def wanted(level: str, layer: str, have: list[Case]) -> Iterator[Case]:
         if layer in GEMM_LAYERS[1:]:
             (small,) = directed.valid(layer, directed.grid(**directed.SMALL, data="integers", fused=True))
             yield from cover(small, branch_axes(layer), [c for c in have if c.fused and not c.fp8])
+        yield from dense.cases(layer, have)
     elif level == "standard":
         yield from directed.thorough(layer)
         yield from cover(Case(layer), axes(layer, NUMERICS), have)

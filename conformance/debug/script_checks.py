@@ -90,8 +90,12 @@ def _init(steps: Steps, finding: Finding) -> Probe:
     methods = INIT_METHODS[: len(steps.case.projections)]
     inits = {name: f"lambda t: torch.nn.init.constant_(t, {(n + 1) / 4})" for n, name in enumerate(methods)}
     (name,) = (slot.name for slot in slots(steps.case) if finding.tensor.endswith(f" {slot.name}"))
-    new = steps.constructor(steps.case, steps.actor.params_dtype, **inits)
-    return Probe(f"new.{name}.unique().tolist()", after=[f"new = {new}"])
+    deferred = steps.case.made == "meta"
+    new = steps.constructor(
+        steps.case, steps.actor.params_dtype, repr("meta") if deferred else "DEVICE", **inits
+    )
+    lines = [f"new = {new}", *["new.reset_parameters()"] * deferred]
+    return Probe(f"new.{name}.unique().tolist()", after=lines)
 
 
 def _misuse(steps: Steps, finding: Finding) -> Probe:

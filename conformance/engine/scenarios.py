@@ -80,7 +80,14 @@ def init(judge: Judge) -> None:
     options = {
         name: lambda t, c=constant: torch.nn.init.constant_(t, c) for name, constant in constants.items()
     }
-    module = construct(judge.subject.module, case, actor.params_dtype, actor.device, **options)
+    deferred = case.made == "meta"
+    module: Any = construct(
+        judge.subject.module, case, actor.params_dtype, "meta" if deferred else actor.device, **options
+    )
+    if deferred and hasattr(module, "reset_parameters"):
+        module.reset_parameters()
+    if any(parameter.is_meta for parameter in module.parameters()):
+        return  # as with torch.nn, initialising it is left to the caller
     expected = {"gamma": 0.0 if case.zero_centered else 1.0, "beta": 0.0}
     expected |= {f"weight{gemm}": constant for gemm, constant in enumerate(constants.values())}
     for slot in slots(case):

@@ -112,7 +112,7 @@ def test_later_steps_run_and_the_summary_is_left_whatever_fails(tmp_path, monkey
 
 
 def test_the_make_target_installs_nothing_and_says_that_it_needs_a_gpu(tmp_path):
-    command = ["make", "-s", "gpu-check", f"PYTHON={sys.executable}", f"OUT={tmp_path / 'a folder'}"]
+    command = ["make", "ARGS=", "-s", "gpu-check", f"PYTHON={sys.executable}", f"OUT={tmp_path / 'a folder'}"]
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PIP_NO_INDEX": "1"}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode != 0
