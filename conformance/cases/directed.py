@@ -167,6 +167,7 @@ def crowds(layer: str) -> Iterator[Case]:
     standalone = [
         grid(**norm, dtype="fp32", rows=3, width=1031, steps=2, evaluate="no_grad"),
         grid(dtype="fp16", rows=3, width=1031, data="large", zero_centered=True),
+        grid(**SMALL, zero_centered=True, autocast="on", frozen=[("gamma",)]),
     ]
     groups = {
         "Linear": [
@@ -174,6 +175,12 @@ def crowds(layer: str) -> Iterator[Case]:
             grid(**exact | {"rows": 2100}, first="once"),
             grid(data="integers", rows=8, width=16, out=1096),
             grid(**quantized, recipe="delayed", recent=True, margin=2, autocast="on"),
+            grid(**exact, attach="getter", delay="each", micro=2),
+            # Sums long enough for a split of K, in the output and in the input gradient.
+            grid(data="integers", rows=3, width=4104, out=8),
+            grid(data="integers", rows=3, width=8, out=4104),
+            # Quantizing twice by powers of 2 changes only what underflows.
+            grid(recipe="mx", data="ragged", keep_input=True, fused=True, also="plain"),
         ],
         "LayerNormLinear": [
             grid(**late, made="eval", pieces="uneven"),
@@ -188,6 +195,7 @@ def crowds(layer: str) -> Iterator[Case]:
             grid(**exact, dtype="fp16", main="odd", activation="geglu", bias="off"),
             grid(**SMALL, dtype="fp16", data="kinks", activation="sreglu"),
             grid(**SMALL, dtype="fp16", data="tiny", eps="1e-8"),
+            grid(**SMALL, activation="clamped_swiglu", tuned=True, recompute="own"),
             grid(**quantized, **norm, norm="RMSNorm", recipe="delayed", recent=True, frozen=[("first",)]),
         ],
         "GroupedLinear": [
@@ -197,6 +205,9 @@ def crowds(layer: str) -> Iterator[Case]:
             grid(**SMALL, keep_input=True, x="transposed"),
             grid(**quantized, splits=(16, 0, 32), recipe="block", other_scales=True, keep_input=True),
             grid(**quantized, splits=(16, 0, 32), recipe="current", fused=True, delay="each"),
+            grid(**quantized, splits=(16, 0, 32), recipe="delayed", recent=True, drift="tiny"),
+            grid(**exact, splits_as="tensor", single="weight", overwrite="true"),
+            grid(data="integers", rows=3, width=4104, out=8),
         ],
     }
     return valid(layer, *groups.get(layer, standalone))
