@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from conformance.cli import main
 from scripts import contract_page
 
 ROOT = Path(__file__).parent.parent
@@ -52,6 +53,16 @@ def test_commands_run(page, tmp_path):
     assert {command[0] for command in commands} == {"conformance"}, "fence other commands as text"
     for command in commands:
         run(["-m", *command], tmp_path)
+
+
+@pytest.mark.parametrize("page", pages_with("text"))
+def test_commands_that_need_a_gpu_or_the_readers_files_have_real_flags(page):
+    lines = (line.removeprefix("$ ") for block in blocks(page, "text") for line in block.splitlines())
+    for line in (part for text in lines if text.startswith("conformance ") for part in text.split(" && ")):
+        _, name, *arguments = shlex.split(line, comments=True)
+        command = main.get_command(None, name)
+        flags = {flag for parameter in command.params for flag in parameter.opts}
+        assert {word for word in arguments if word.startswith("-")} <= flags, line
 
 
 def anchors(page):
