@@ -46,6 +46,7 @@ _UNPAIRED = {
     ("dy", "pooled"),
     ("data", "overflow"),
     ("first", "mixed"),
+    ("flags", "rising"),
     ("made", "reused"),
     ("made", "eval"),
 }

@@ -82,8 +82,8 @@ class Case:
     overwrite: str = option("absent", "`overwrite_main_grad`; `mixed` alternates between weights.",
                             "absent false true mixed", GEMM_LAYERS)
     flags: str = option("absent", "Weights have `grad_added_to_main_grad`, and with `zero` also "
-                        "`zero_out_wgrad`; `mixed` takes these in turn.", "absent flag zero mixed",
-                        GEMM_LAYERS)
+                        "`zero_out_wgrad`; `mixed` gives weights zero, flag and absent in turn, and "
+                        "`rising` flag, zero and absent.", "absent flag zero mixed rising", GEMM_LAYERS)
     hook: bool = option(False, "A data-parallel hook takes each `.grad` and clears it.")
     delay: str = option("off", "`backward_dw` follows each backward, or all of them.", "off each end",
                         GEMM_LAYERS)

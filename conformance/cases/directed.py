@@ -61,6 +61,9 @@ def hand_off(layer: str) -> Iterator[Case]:
         grid(**exact, overwrite="true", first="never", main="same"),
         grid(**exact, flags=["flag", "zero", "mixed"], hook=[False, True], micro=2),
         grid(**exact, flags="flag", graph="pair"),
+        grid(**exact, **SMALL, flags="rising", hook=True, delay=["off", "each"])
+        if layer in MLP + GROUPED
+        else iter(()),
         grid(**exact, flags="zero", embedding=["joint", "apart"], hook=[False, True], micro=2),
         grid(**exact, flags="mixed", embedding="joint", hook=True, graph="pair"),
         grid(**exact, embedding="joint"),

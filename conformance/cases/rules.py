@@ -80,7 +80,7 @@ RULES: list[tuple[Callable[[Case], object], str]] = [
         "main, attach and overwrite need fused",
     ),
     (
-        lambda c: c.embedding != "off" and c.fused and c.flags == "flag",
+        lambda c: c.embedding != "off" and c.fused and c.flags in ("flag", "rising"),
         "a tied weight with the flag needs zero_out_wgrad",
     ),
     (

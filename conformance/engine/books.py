@@ -12,6 +12,7 @@ from conformance.cases.parameters import Slot
 from conformance.engine.memory import GUARD, Watch, lay_out
 
 FLAG = "grad_added_to_main_grad"
+IN_TURN = {"mixed": ("zero", "flag", "absent"), "rising": ("flag", "zero", "absent")}
 NEIGHBOUR = 3.0  # finite, since adding to a NaN would not show
 
 
@@ -29,7 +30,7 @@ class Books:
     def __init__(self, label: str, slot: Slot, parameter: Any, case: Case, ordinal: int) -> None:
         self.label, self.slot, self.parameter, self.case = label, slot, parameter, case
         is_weight = slot.role == "weight"
-        self.flags = ("zero", "flag", "absent")[ordinal % 3] if case.flags == "mixed" else case.flags
+        self.flags = IN_TURN[case.flags][ordinal % 3] if case.flags in IN_TURN else case.flags
         self.overwrite = ("true", "false")[ordinal % 2] if case.overwrite == "mixed" else case.overwrite
         if not is_weight:  # a wrapper gives every parameter the flag and a buffer, but only weights use them
             self.flags, self.overwrite = "absent" if case.flags == "absent" else "flag", "absent"

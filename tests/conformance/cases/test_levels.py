@@ -11,9 +11,9 @@ from conformance.cases.program import program
 
 # For each level: how many ids its file had when this was last brought up to date, and their hash.
 PINNED = {
-    "quick": (1198, "054d9103a8126020"),
-    "standard": (1837, "0b075de292bf4f53"),
-    "full": (66, "145f8d0d0b8313bf"),
+    "quick": (1545, "91c1255f9df6017a"),
+    "standard": (2219, "ac5fdecb79de7b48"),
+    "full": (80, "66db260b0dc222bc"),
 }
 
 
