@@ -14,10 +14,10 @@ import torch
 from conformance import subjects
 from conformance.cases.case import WRAPPER, Case
 from conformance.devices import Device
+from conformance.engine.notes import Notes
 from conformance.engine.signals import Skipped, Unsupported
 from conformance.errors import UsageError
 from conformance.ranks import parallel, wrapper
-from conformance.ranks.ledger import Ledger
 from conformance.ranks.pool import POOL, RankFailure
 from conformance.records import Finding, Record
 from conformance.subjects import Subject
@@ -43,11 +43,12 @@ def run_case(case: Case, subject: Subject, device: Device) -> Record:
     except RankFailure as failure:
         _end_early(record, failure, subject)
     else:
-        ledger = Ledger(record)
-        record.checked["RUN-1"] = None
+        notes = Notes()
+        notes.mark("RUN-1")
         with torch.enable_grad():
-            kind.judge(case, seen, ledger)
-        ledger.close()
+            kind.judge(case, seen, notes)
+        notes.fill(record)
+        record.outcome = "fail" if record.clauses else "pass"
     record.seconds = round(time.perf_counter() - started, 4)
     return record
 

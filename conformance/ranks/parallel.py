@@ -14,9 +14,10 @@ from conformance.cases.parameters import Slot, slots
 from conformance.engine.construction import construct
 from conformance.engine.floats import DTYPES
 from conformance.engine.fp8_regions import RECIPES, offered
+from conformance.engine.notes import Notes
 from conformance.engine.signals import Unsupported
 from conformance.ranks import shards
-from conformance.ranks.ledger import Ledger
+from conformance.ranks.comparison import compare_ranks
 from conformance.ranks.shards import PARTIAL, WHOLE, Share
 from conformance.subjects import Subject
 
@@ -141,28 +142,30 @@ def observe(case: Case, namespace: Any, device: str) -> Sight:
     return Rank(case, namespace, DTYPES[case.dtype], device, dist.group.WORLD).run()
 
 
-def judge(case: Case, seen: list[Sight], ledger: Ledger) -> None:
+def judge(case: Case, seen: list[Sight], notes: Notes) -> None:
     due = {name: str(list(value.shape)) for name, value in local_parameters(case, 0, case.ranks).items()}
     for name in sorted({*due, *(name for sight in seen for name in sight.shapes)}):
         found = {str(sight.shapes.get(name, "no such parameter")) for sight in seen}
-        ledger.state("API-17", name, due.get(name, "no such parameter"), " or ".join(sorted(found)))
-    if ledger.broken:
+        notes.require(
+            "API-17", name, due.get(name, "no such parameter"), " or ".join(sorted(found)), show=True
+        )
+    if notes.findings:
         return
     if not all(sight.steps for sight in seen):
         outcomes = {"a result" if sight.steps else "a refusal" for sight in seen}
-        ledger.state("TP-5", "reduce_amax=False", "a refusal", " and ".join(sorted(outcomes)))
+        notes.require("TP-5", "reduce_amax=False", "a refusal", " and ".join(sorted(outcomes)), show=True)
         return
     # fp32 holds these data exactly, and absorbs eps as it does in the subject.
     reference = Rank(case, refimpl, torch.float32, "cpu", None).run()
     for index, expected in enumerate(reference.steps):
-        ledger.step, ledger.action = index + 1, f"forward and backward of step {index + 1}"
+        notes.step, notes.action = index + 1, f"forward and backward of step {index + 1}"
         # A delayed scale is 1 in the first step, on every rank.
         scales_matter = case.recipe == "current" or (case.fp8 and index > 0)
         for key, whole in expected.items():
             clause, label, share = _role(case, key, seen[0].tagged)
             observed = [sight.steps[index][key] for sight in seen]
-            _compare(case, "TP-5" if scales_matter else clause, label, share, whole, observed, ledger)
-        if ledger.broken:
+            _compare(case, "TP-5" if scales_matter else clause, label, share, whole, observed, notes)
+        if notes.findings:
             return
 
 
@@ -188,7 +191,7 @@ def _compare(
     share: Share,
     whole: Tensor | None,
     observed: list[Any],
-    ledger: Ledger,
+    notes: Notes,
 ) -> None:
     if any((tensor is None) != (whole is None) for tensor in observed):
         clause = "GRAD-2" if whole is None else "GRAD-1"
@@ -203,4 +206,6 @@ def _compare(
     ]
     # A norm need not be exact, even on these data. Every result is a multiple of 1 / width, so one that is
     # nearer to the right multiple than to any other has lost no term and gained none.
-    ledger.tensors(clause, label, expected, observed, bound=0.5 / case.width if case.normalization else 0.0)
+    compare_ranks(
+        notes, clause, label, expected, observed, bound=0.5 / case.width if case.normalization else 0.0
+    )

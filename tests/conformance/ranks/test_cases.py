@@ -15,10 +15,10 @@ from conformance.contract import CLAUSES
 from conformance.devices import parse_device
 from conformance.engine import run_case
 from conformance.engine.floats import DTYPES
+from conformance.engine.notes import Notes
 from conformance.errors import UsageError
 from conformance.ranks import parallel
-from conformance.ranks.ledger import Ledger
-from conformance.records import Record
+from conformance.ranks.comparison import compare_ranks
 
 CASES = [case for case in plan("standard") if case.ranks]
 CPU = parse_device("cpu")
@@ -175,10 +175,8 @@ def test_too_few_gpus_skip_the_case(monkeypatch):
     "wrong", [None, torch.zeros(2), torch.ones(3), torch.tensor([1, torch.nan]), torch.tensor([1, 1.5])]
 )
 def test_one_wrong_rank_fails_a_comparison(wrong, bound):
-    ledger, right = Ledger(Record("case", "cpu", "pass")), torch.ones(2)
-    ledger.tensors("TP-1", "output", [right.double()] * 2, [right, right], bound)
-    assert not ledger.broken
-    ledger.tensors("TP-1", "output", [right.double()] * 2, [right, wrong], bound)
-    record = ledger.close()
-    assert (record.outcome, record.clauses) == ("fail", ["TP-1"])
-    assert record.findings[0].message.startswith("on rank 1")
+    notes, right = Notes(), torch.ones(2)
+    compare_ranks(notes, "TP-1", "output", [right.double()] * 2, [right, right], bound)
+    assert not notes.findings
+    compare_ranks(notes, "TP-1", "output", [right.double()] * 2, [right, wrong], bound)
+    assert notes.findings["TP-1", "output"].message.startswith("on rank 1")
