@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-import refimpl
 from conformance.cases.case import Case
 from conformance.cases.parameters import slots
 from conformance.cases.program import Call, Step, module_count
@@ -286,43 +285,3 @@ class Actor:
 
     def copy(self, values: Tensor, dtype: torch.dtype) -> Tensor:
         return values.to(self.device, dtype, copy=True)
-
-
-class Reference(Actor):
-    """`refimpl` in float64 on the same data, without the options that must make no difference.
-
-    It sees each repeated row once. Their gradients add up to that of one row with a larger dY.
-    """
-
-    def __init__(self, data: Data) -> None:
-        neutral = Case(data.case.layer)
-        names: tuple[str, ...] = (
-            "autocast",
-            "repeat",
-            "dims",
-            "x",
-            "dy",
-            "splits_as",
-            "recompute",
-            "made",
-            "stream",
-        )
-        names += ("keep_input", "resume", "inside", "int32")
-        self.recordings: dict[int, Any] = {}  # by call, under FP8
-        case = replace(data.case, **{name: getattr(neutral, name) for name in names})
-        super().__init__(refimpl, case, data, data.device, torch.float64)
-
-    def _invoke(self, call: Call, x: Tensor) -> Results:
-        if not self.case.fp8:
-            return super()._invoke(call, x)
-        with refimpl.record() as self.recordings[call.index]:
-            return super()._invoke(call, x)
-
-    def _dirty_placeholder_cache(self) -> None:
-        """The reference is checked for this when it is the subject."""
-
-    def _roots(self, call: Call) -> list[tuple[Tensor, Tensor]]:
-        return [(result, grad * self.data.case.repeat) for result, grad in super()._roots(call)]
-
-    def place(self, label: str, values: Tensor, dtype: torch.dtype, layout: str = "contiguous") -> Tensor:
-        return self.copy(values, dtype)

@@ -97,7 +97,14 @@ class Fp8Projection(Projection):
 class CallBounds:
     """`outputs` is keyed like a call's results, and `gradients` by "input" and the whole parameters."""
 
-    def __init__(self, data: Operands, call: Call, tf32: bool, fp8: Quantization | None = None) -> None:
+    def __init__(
+        self,
+        data: Operands,
+        call: Call,
+        tf32: bool,
+        fp8: Quantization | None = None,
+        narrow_affine: bool = False,
+    ) -> None:
         self.data, self.call = data, call
         case, dtype = data.case, data.dtype
         wholes = data.parameters(call.module, call.epoch)
@@ -105,8 +112,9 @@ class CallBounds:
         self.projections: list[Projection] = []
         flowing = Ball.exact(data.input(call))
         if case.normalization:
-            eps = float(case.eps)
-            self.norm = Norm(flowing.mid, wholes["gamma"], wholes.get("beta"), eps, case.zero_centered)
+            gamma, beta = wholes["gamma"], wholes.get("beta")
+            affine = dtype if narrow_affine else torch.float32
+            self.norm = Norm(flowing.mid, gamma, beta, float(case.eps), case.zero_centered, affine)
             self.outputs["ln_out"] = self.outputs["output"] = Sum.of(self.norm.output)
             flowing = self.norm.output.maybe_rounded(dtype) if case.projections else flowing
         for gemm in range(len(case.projections)):

@@ -9,7 +9,7 @@ from conformance.cases.parameters import Slot
 from conformance.cases.program import Call, Step, program
 from conformance.engine import fp8_state
 from conformance.engine.accounts import Account
-from conformance.engine.actor import Actor, Reference
+from conformance.engine.actor import Actor
 from conformance.engine.balls import Ball, Sum
 from conformance.engine.books import Books
 from conformance.engine.bounds import CallBounds
@@ -18,6 +18,7 @@ from conformance.engine.floats import same_bits
 from conformance.engine.fp8_bounds import Doubts, Quantization
 from conformance.engine.memory import dirty_allocator, shares_storage
 from conformance.engine.notes import Notes
+from conformance.engine.reference import Reference
 from conformance.engine.signals import blame_subject
 from conformance.engine.values import Expectation, Values, kind_of
 from conformance.subjects import Subject
@@ -79,12 +80,10 @@ class Judge:
     _after_evaluate = _after_forward
 
     def _bound(self, call: Call) -> CallBounds:
-        if not self.case.fp8:
-            return CallBounds(self.data, call, self.subject.tf32)
-        recording = self.reference.recordings.pop(call.index)
-        return CallBounds(
-            self.data, call, False, Quantization(self.case, recording, self.doubts[call.module])
-        )
+        fp8 = None
+        if self.case.fp8:
+            fp8 = Quantization(self.case, self.reference.recordings.pop(call.index), self.doubts[call.module])
+        return CallBounds(self.data, call, self.subject.tf32, fp8, self.subject.narrow_affine)
 
     def _after_backward(self, step: Step) -> None:
         for call in step.calls:

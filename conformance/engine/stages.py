@@ -12,10 +12,15 @@ from conformance.engine.floats import SMALLEST_NORMAL, U32
 
 
 class Norm:
-    """Admits two-pass and Welford statistics in any order, but not mean(x^2) - mean(x)^2."""
+    """Admits two-pass and Welford statistics in any order, but not mean(x^2) - mean(x)^2.
 
-    def __init__(self, x: Tensor, gamma: Tensor, beta: Tensor | None, eps: float, plus_one: bool) -> None:
-        self.centred = beta is not None
+    Gamma and beta may be applied in the dtype `affine`: to a rounded row, with each product rounded.
+    """
+
+    def __init__(
+        self, x: Tensor, gamma: Tensor, beta: Tensor | None, eps: float, plus_one: bool, affine: torch.dtype
+    ) -> None:
+        self.centred, self.affine = beta is not None, affine
         self.width = width = x.shape[-1]
         mean = mean_error = torch.zeros_like(x[:, :1])
         if self.centred:
@@ -30,16 +35,18 @@ class Norm:
         self.rstd = rstd.widened(4 * STEP * rstd.reach)
         self.normalized = deviation * self.rstd
         self.gamma = Ball.exact(gamma) + Ball.exact(torch.full_like(gamma, plus_one))
-        scaled = self.normalized * self.gamma
-        self.output = scaled if beta is None else scaled + Ball.exact(beta)
+        self.affine_input = self.normalized.maybe_rounded(affine)
+        scaled = self.affine_input * self.gamma
+        self.output = scaled if beta is None else scaled.maybe_rounded(affine) + Ball.exact(beta)
 
     def backward(self, dy: Ball) -> tuple[Ball, Sum, Sum]:
         """The gradients of the input, gamma and beta."""
-        scaled = dy * self.gamma
+        scaled = (dy * self.gamma).maybe_rounded(self.affine)
         dx = scaled - self.normalized * self._mean(scaled * self.normalized)
         if self.centred:
             dx = dx - self._mean(scaled)
-        return dx * self.rstd, Sum.along(dy * self.normalized, 0), Sum.along(dy, 0)
+        dgamma = Sum.along((dy * self.affine_input).maybe_rounded(self.affine), 0)
+        return dx * self.rstd, dgamma, Sum.along(dy, 0)
 
     def _mean(self, ball: Ball) -> Ball:
         total = Sum.along(ball, -1).closed()[:, None]

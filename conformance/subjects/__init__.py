@@ -27,6 +27,7 @@ DECLARATIONS: dict[str, type | tuple[type, ...]] = {
     "simulated": bool,
     "cpu_only": bool,
     "tf32": bool,
+    "narrow_affine": bool,
     "multiple": int,
     "note": str,
 }
@@ -42,6 +43,7 @@ class Subject:
     simulated: bool = False  # given CPU tensors, its kernels run in the simulator
     cpu_only: bool = False
     tf32: bool = False
+    narrow_affine: bool = False  # its norms apply gamma and beta in the activation dtype
     multiple: int = 1  # of which every size must be a multiple
     note: str = ""
     context: Callable[[], AbstractContextManager[Any]] = nullcontext  # surrounds each of its cases

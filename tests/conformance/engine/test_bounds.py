@@ -8,12 +8,12 @@ import refimpl
 from conformance.cases import Case
 from conformance.cases.axes import values
 from conformance.cases.program import program
-from conformance.engine.actor import Reference
 from conformance.engine.balls import STEP, Ball, Sum
 from conformance.engine.bitstream import Stream
 from conformance.engine.bounds import CallBounds
 from conformance.engine.data import Data
 from conformance.engine.floats import grid, rounded
+from conformance.engine.reference import Reference
 from conformance.engine.stages import CURVES
 from conformance.engine.verdicts import Allowed
 
