@@ -48,7 +48,9 @@ def main(device_name: str, launch_only: bool, keyword: str) -> None:
 
 def run(item: sample.Item, device: Device) -> list[Tensor]:
     device.activate()
-    return [result.cpu() for result in item.run(torch.device(device.torch_device)) if result is not None]
+    with sample.few_sms():
+        results = item.run(torch.device(device.torch_device))
+    return [result.cpu() for result in results if result is not None]
 
 
 def difference(results: Sequence[Tensor], simulated: Sequence[Tensor], approximate: bool) -> str | None:

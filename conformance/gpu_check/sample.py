@@ -3,6 +3,8 @@
 Sizes are ragged and span several tiles. Inputs are made on the CPU, so that every device gets the same bits.
 """
 
+import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +17,7 @@ from torch import Tensor
 from conformance.bench.inputs import RECIPES, quantizer_for
 from fastimpl.kernels import activation, bias_grad, elementwise, flat, gemm, gemm_fp8, norm, quantize
 from fastimpl.kernels.groups import Splits
+from fastimpl.runtime import targets
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _SIZES = (130, 0, 37, 273)
@@ -26,6 +29,17 @@ class Item(NamedTuple):
     run: Callable[[torch.device], Sequence[Tensor | None]]
     tensor_cores: bool = False  # whose rounding differs between generations
     approximate: bool = False  # ex2 and rcp, whose last bits the simulator does not promise
+
+
+@contextlib.contextmanager
+def few_sms() -> Iterator[None]:
+    """Plans a GPU's launches for as few SMs as the simulator has, which changes no result.
+
+    With 132 to fill, a small problem gets only narrow tiles, and no persistent block takes a second turn.
+    """
+    real, sms = targets.gpu_target, targets.simulated_target().sms
+    with mock.patch.object(targets, "gpu_target", lambda index: dataclasses.replace(real(index), sms=sms)):
+        yield
 
 
 def items() -> Iterator[Item]:
@@ -135,10 +149,8 @@ def _fp8_gemms(recipe: str, device: torch.device) -> list[Tensor]:
             quantizer = quantizer._replace(scale=quantizer.scale.expand(len(_SIZES)), amax=None)
         return list(filter(None, quantize.quantize(x, quantizer, splits)))
 
-    x, dy = (
-        forms(draw(rows, 288), torch.float8_e4m3fn, splits),
-        forms(draw(rows, 160), torch.float8_e5m2, splits),
-    )
+    x = forms(draw(rows, 288), torch.float8_e4m3fn, splits)
+    dy = forms(draw(rows, 160), torch.float8_e5m2, splits)
     weight = forms(draw(len(_SIZES), 160, 288), torch.float8_e4m3fn, None)
     y, dx, dw = draw(rows, 160), draw(rows, 288), draw(len(_SIZES), 160, 288).float()
     gemm_fp8.fprop(x[0], weight[0], None, splits, out=y)

@@ -20,6 +20,8 @@ from conformance.gpu_check import bits, sample
 from conformance.gpu_check.steps import Step, run_together
 from conformance.runner.selection import select
 from fastimpl import runtime
+from fastimpl.kernels import gemm_pipeline, gemm_plan
+from fastimpl.runtime import targets
 
 ROOT = Path(__file__).parents[3]
 
@@ -43,6 +45,25 @@ def test_the_sample_launches_every_family_of_kernels_and_writes_every_element(mo
     families = set(map(compiled.family_of, compiled.shipped()))
     # Tables are written by a kernel only under graph capture, which the step named streams covers.
     assert families - {compiled.family_of(launch.kernel) for launch in launches} == {"write_table"}
+
+
+def test_on_an_h100_the_sample_has_both_tile_widths_and_blocks_that_take_several(monkeypatch):
+    """The tensors stay on the CPU, and the launches are planned for the GPU."""
+    tile_width, seen = gemm_pipeline.tile_width, set()
+
+    def noted(problem, sms):
+        width = tile_width(problem, sms)
+        seen.add((problem.a.lowest.element_size(), width, problem.tiles(width) > sms))
+        return width
+
+    monkeypatch.setattr(targets, "gpu_target", lambda index: runtime.Target("sm_90a", 132, simulated=False))
+    monkeypatch.setattr(gemm_pipeline, "target", lambda device: runtime.target("cuda:0"))
+    monkeypatch.setattr(gemm_pipeline, "tile_width", noted)
+    monkeypatch.setattr(gemm_plan, "_remembered", {})
+    with runtime.observe_launches(skip=True):
+        for item in sample.items():
+            bits.run(item, parse_device("sim:sm_90a"))
+    assert seen >= set(itertools.product((1, 2), (128, 256), [True]))
 
 
 def test_a_gpu_gets_the_cases_that_only_it_can_run(tmp_path):
