@@ -18,11 +18,6 @@ STREAM_CASES = ("--level", "standard", "-k", "stream-side or also-graphed")
 # The tools' own guess at how many mbarriers to follow can fall short, and the launch then fails.
 _BARRIERS = ("--num-cuda-barriers=1024",)
 _SANITIZERS = {"memcheck": (), "racecheck": _BARRIERS, "synccheck": _BARRIERS}
-_WARM_UP = (
-    "import sys; from conformance.bench import compiled; from conformance.devices import parse_device\n"
-    "from fastimpl import runtime; (device := parse_device(sys.argv[1])).activate()\n"
-    "print(len(compiled.compile_all([runtime.target(device.torch_device).arch])), 'kernels compiled')"
-)
 
 
 def _suite_workers() -> int:
@@ -48,7 +43,8 @@ def phases(device: Device, out: Path) -> list[tuple[float, list[Step]]]:
     if device.is_gpu:  # the quick level has none of the cases that need a GPU
         suites.append(Step("streams", [*run, name, *STREAM_CASES, "--out", str(out / "streams")]))
     bench = [*conformance, "bench", "--out", str(out), *(["--device", name] if device.is_gpu else [])]
-    prepare = [Step("doctor", [*conformance, "doctor"]), Step("compile", [python, "-c", _WARM_UP, name])]
+    warm_up = [python, "-m", "conformance.gpu_check.warm_up", name]
+    prepare = [Step("doctor", [*conformance, "doctor"]), Step("compile", warm_up)]
     return [
         (0.2, prepare),
         (0.55, [*suites, Step("bits", bits), *sanitized]),
