@@ -2,9 +2,9 @@
 // dgamma and dbeta are the column sums of dy * xhat and of dy. All in fp32; dx is rounded once.
 //
 // A block takes one strip of consecutive rows, which it streams through shared memory, up to two rounds
-// ahead. Each thread sums its own columns in registers, in row order; the teams' sums are then added in order
-// into one row of `partials`. The strips follow from the shape alone, so the sums do not depend on the GPU's
-// size.
+// ahead. In a round, each team takes one row. Each thread sums its own columns in registers, in row order;
+// the teams' sums are then added in order into one row of `partials`. The strips follow from the shape
+// alone, so the sums do not depend on the GPU's size.
 //
 // A block's registers hold the sums of 2,048 packs. A wider row is cut into chunks and read twice: one launch
 // takes each chunk's share of the row's two means, and the next applies them. Any alignment works.
@@ -108,7 +108,13 @@ __global__ void __launch_bounds__(512, 1)
     }
     commit_copies();
   };
+  // Read a round ahead, or else every round would wait for it, behind the copies that were just requested.
+  const auto fetch_stats = [&](int round) {
+    const int row = round * blockDim.y + threadIdx.y;
+    return row < rows && threadIdx.x % 32 == 0 ? saved[top + row] : Stats{};
+  };
 
+  Stats fetched = fetch_stats(0);
   if (rows) stage_for_block(Row<const T>(gamma + left, width), gammas);
   Values<T> dgamma[kSteps] = {}, dbeta[kSteps] = {};
   TeamSum team_sum;
@@ -118,7 +124,6 @@ __global__ void __launch_bounds__(512, 1)
     if (round < 0) continue;
     const long long row = top + round * blockDim.y + threadIdx.y;
     const int my_packs = row < top + rows ? packs : 0;
-    const Stats fetched = my_packs && threadIdx.x % 32 == 0 ? saved[row] : Stats{};
     const Stage<T> stage = stage_of(round);
     if (shape.stages == 2) {
       wait_for_copies<1>();
@@ -126,8 +131,9 @@ __global__ void __launch_bounds__(512, 1)
       wait_for_copies<0>();
     }
     if (round == 0) __syncthreads();  // gamma came with the first round, and other threads fetched it.
-    const auto shared_out = [](float x) { return __shfl_sync(~0u, x, 0, min(blockDim.x, 32)); };
-    const Stats stats = {shared_out(fetched.mean), shared_out(fetched.mean_rest), shared_out(fetched.rstd)};
+    const auto broadcast = [](float x) { return __shfl_sync(~0u, x, 0, min(blockDim.x, 32)); };
+    const Stats stats = {broadcast(fetched.mean), broadcast(fetched.mean_rest), broadcast(fetched.rstd)};
+    fetched = fetch_stats(round + 1);
 
     float2 sums = {0, 0};
 #pragma unroll
