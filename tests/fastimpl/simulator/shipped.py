@@ -1,10 +1,8 @@
 """The kernels that fastimpl ships, and what their instructions amount to."""
 
-import importlib
-import pkgutil
 import re
 
-import fastimpl.kernels
+from conformance.bench import compiled
 
 SIMULATED = ("sm_80", "sm_90a")
 
@@ -21,13 +19,7 @@ _NEUTRAL = re.compile(
 
 def variants():
     """(kernel, architecture) for everything that a launcher module lists."""
-    modules = (
-        f"fastimpl.kernels.{module.name}" for module in pkgutil.iter_modules(fastimpl.kernels.__path__)
-    )
-    listed = [getattr(importlib.import_module(name), "variants", list)() for name in modules]
-    return list(
-        {(k, arch): None for some in listed for k, archs in some for arch in archs if arch in SIMULATED}
-    )
+    return [(k, arch) for k, archs in compiled.shipped().items() for arch in archs if arch in SIMULATED]
 
 
 def feature_forms(opcodes):

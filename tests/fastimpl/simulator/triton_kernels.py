@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
+from triton.tools.ragged_tma import load_ragged
 
 
 @triton.jit
@@ -51,6 +52,11 @@ def copy_box_3d(source, out, z, y, x):
 @triton.jit
 def copy_box_4d(source, out, w, z, y, x):
     out.store([0, 0, 0, 0], source.load([w, z, y, x]))
+
+
+@triton.jit
+def copy_rows_of_group(source, out, first, rows):
+    out.store([0, 0], load_ragged(source, first, rows, [0, 0]))
 
 
 @triton.jit

@@ -7,9 +7,14 @@ order of summation gives the same bits.
 
 import functools
 import itertools
+import os
+from unittest import mock
 
 import torch
+from triton.tools.ragged_tma import create_ragged_descriptor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
+from fastimpl import runtime
 from tests.fastimpl.simulator import gluon_kernels
 from tests.fastimpl.simulator import triton_kernels as kernels
 from tests.fastimpl.simulator.compilers import Descriptor, TritonLaunch, cuda_kernel
@@ -135,6 +140,18 @@ def box_at_negative_coordinates(rank, width):
         out, padded[tuple(slice(8 + at, 8 + at + side) for at, side in zip(start, box, strict=True))]
     )
     return counters
+
+
+@witness((BF16,))
+def map_with_overlapping_strides(dtype):
+    """Triton's ragged descriptor has two more dimensions over the same memory, as our GEMMs' maps do."""
+    x, out = integers(20, 64, dtype=dtype, most=100), torch.empty(8, 64, dtype=dtype)
+    maps = create_ragged_descriptor(x, out.shape), TensorDescriptor.from_tensor(out, list(out.shape))
+    with mock.patch.dict(os.environ, FASTIMPL_SIM_ARCH="sm_90a"), runtime.observe_launches() as launches:
+        runtime.TritonKernel(kernels.copy_rows_of_group)[1,](*maps, 3, 5)
+    assert torch.equal(out, torch.cat([x[3:8], x.new_zeros(3, 64)]))
+    assert any(opcode.startswith("cp.async.bulk.tensor.4d") for opcode in launches[0].counters.by_opcode())
+    return launches[0].counters
 
 
 @witness((F32,))
