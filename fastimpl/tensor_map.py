@@ -1,7 +1,6 @@
 """The description of a TMA tensor map, checked against the limits of `cuTensorMapEncodeTiled`."""
 
 import functools
-import math
 import struct
 from dataclasses import dataclass
 
@@ -66,11 +65,6 @@ class TensorMap:
         result.tensor, result.swizzle = tensor, swizzle
         result.dims, result.strides, result.box = shape
         return result
-
-    @property
-    def box_bytes(self) -> int:
-        """What one copy adds to an mbarrier's transaction count, out-of-bounds elements included."""
-        return math.prod(self.box) * self.tensor.element_size()
 
     def encode_for_simulator(self) -> bytes:
         """The 128 bytes that the simulator reads. A GPU's come from its driver, and differ."""

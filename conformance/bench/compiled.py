@@ -14,7 +14,8 @@ from pathlib import Path
 
 import fastimpl.kernels
 from conformance.bench.tables import Row, Table
-from fastimpl.runtime import ARCHS, Binary, Kernel
+from fastimpl.runtime import Binary, Kernel
+from fastimpl.runtime.targets import ARCHS
 
 _WIDE_LOAD, _WIDE_STORE = r"LDG\S*\.128", r"STG\S*\.128"
 # What each family of kernels must contain on sm_90a to be on its fast path.

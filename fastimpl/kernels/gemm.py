@@ -33,7 +33,8 @@ from fastimpl.kernels.gemm_problem import (
     takes,
 )
 from fastimpl.kernels.groups import PerGroup, Splits, Tables
-from fastimpl.runtime import ARCHS, Kernel
+from fastimpl.runtime import Kernel
+from fastimpl.runtime.targets import ARCHS
 
 __all__ = ["Store", "dgrad", "fprop", "takes", "variants", "wgrad"]
 

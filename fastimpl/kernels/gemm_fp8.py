@@ -28,7 +28,8 @@ from fastimpl.kernels.gemm_problem import (
     matrix,
 )
 from fastimpl.kernels.groups import PerGroup, Splits, Tables, pack_per_group
-from fastimpl.runtime import ARCHS, Kernel
+from fastimpl.runtime import Kernel
+from fastimpl.runtime.targets import ARCHS
 
 __all__ = ["Operand", "dgrad", "fprop", "variants", "wgrad"]
 

@@ -20,7 +20,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fastimpl.runtime import ARCHS, Kernel
+from fastimpl.runtime import Kernel
+from fastimpl.runtime.targets import ARCHS
 
 PerGroup = Tensor | Sequence[Tensor]
 """One tensor for one group, one tensor stacked along a first dimension, or one tensor for each group."""

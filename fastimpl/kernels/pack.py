@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 
-from fastimpl.runtime import ARCHS, Kernel
+from fastimpl.runtime import Kernel
+from fastimpl.runtime.targets import ARCHS
 
 Variants = list[tuple[Kernel, tuple[str, ...]]]
 
@@ -17,7 +18,11 @@ _ELEMENTS = {torch.float32: "float", torch.bfloat16: "Bf16", torch.float16: "Fp1
 
 
 def kernel(source: str, name: str) -> Kernel:
-    """Only a spelt-out `fmaf` is fused, so that the PTX fixes every rounding."""
+    """Only a spelt-out `fmaf` is fused, so that the PTX fixes every rounding.
+
+    A kernel that needs no template parameter has `template <int = 0>` and is named `kernel<>`, so that it is
+    not compiled again with each of the others in its file.
+    """
     options = ["--fmad=false", "--device-as-default-execution-space"]
     return Kernel(Path(__file__).with_name(source), name, options=options)
 

@@ -2,11 +2,10 @@
 
 from fastimpl.runtime.compiler import Binary, CompileError
 from fastimpl.runtime.kernel import Kernel, Launch, edit_sources, observe_launches
-from fastimpl.runtime.targets import ARCHS, Target, target
+from fastimpl.runtime.targets import Target, target
 from fastimpl.runtime.triton_kernel import TritonKernel
 
 __all__ = [
-    "ARCHS",
     "Binary",
     "CompileError",
     "Kernel",

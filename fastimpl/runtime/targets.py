@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 import torch
 
-__all__ = ["ARCHS", "Target", "target"]
-
 ARCHS = ("sm_80", "sm_90a", "sm_100", "sm_120")
 """The architectures for which every portable kernel must compile without spills."""
 

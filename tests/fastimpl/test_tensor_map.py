@@ -9,7 +9,7 @@ MATRIX = torch.empty(8, 64, dtype=torch.bfloat16)
 def test_the_map_of_a_view_lists_its_dimensions_innermost_first():
     described = TensorMap.of(MATRIX[2:, 8:28], (4, 16), swizzle=32)
     assert (described.dims, described.strides, described.box) == ((20, 6), (128,), (16, 4))
-    assert described.box_bytes == len(described.encode_for_simulator()) == 128
+    assert len(described.encode_for_simulator()) == 128
     with pytest.raises(ValueError, match="last dimension is contiguous"):
         TensorMap.of(MATRIX.T, (8, 8))
 
