@@ -89,10 +89,8 @@ def _norm(device: torch.device, rows: int, width: int, rms: bool, compile_too: b
     x, dy = normal(device, rows, width), normal(device, rows, width, seed=1)
     gamma, beta = normal(device, width, seed=2), None if rms else normal(device, width, seed=3)
     args = [tensor.detach().requires_grad_() for tensor in (x, gamma, beta) if tensor is not None]
-    name, stats = (
-        "RMSNorm" if rms else "LayerNorm",
-        functools.cache(lambda: norm.forward(x, gamma, beta, _EPS, False)[1]),
-    )
+    name = "RMSNorm" if rms else "LayerNorm"
+    stats = functools.cache(lambda: norm.forward(x, gamma, beta, _EPS, False)[1])
 
     def eager(x: Tensor, *parameters: Tensor) -> Tensor:
         if rms:

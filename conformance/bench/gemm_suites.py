@@ -79,10 +79,8 @@ def _grad(leaf: Tensor) -> Tensor:
 
 def _linear_step(device: torch.device, tokens: int, inputs: int, outputs: int) -> Work:
     x, dy = normal(device, tokens, inputs).requires_grad_(), normal(device, tokens, outputs, seed=1)
-    weight, main_grad = (
-        normal(device, outputs, inputs, seed=2).requires_grad_(),
-        torch.zeros(outputs, inputs, device=device),
-    )
+    weight = normal(device, outputs, inputs, seed=2).requires_grad_()
+    main_grad = torch.zeros(outputs, inputs, device=device)
 
     def fused(package: Any) -> Callable[[], Tensor]:
         layer = package.Linear(
@@ -170,8 +168,6 @@ def _fp8_gemm(device: torch.device, recipe: str, tokens: int, inputs: int, outpu
     # The peer has per-tensor scales throughout: no block recipe of torch's runs on every GPU.
     one = torch.ones((), device=device)
     peer = functools.partial(torch._scaled_mm, x.data, weight.data.T, one, one, out_dtype=out.dtype)
-    name, targets = (
-        f"{tokens} x {inputs} x {outputs}, {recipe}",
-        {"_scaled_mm": 0.9} if recipe == "delayed" else {},
-    )
+    name = f"{tokens} x {inputs} x {outputs}, {recipe}"
+    targets = {"_scaled_mm": 0.9} if recipe == "delayed" else {}
     return Work(name, ours, results, {"_scaled_mm": lambda: peer}, 2 * tokens * inputs * outputs, targets)

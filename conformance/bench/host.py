@@ -59,9 +59,8 @@ def stepper(package: ModuleType, work: Work) -> Step:
             work.experts, work.width, work.width, single_grouped_weight=work.stacked, **options
         )
         m_splits = [work.rows // work.experts] * work.experts
-        arguments = (
-            torch.tensor(m_splits) if work.stacked else m_splits,
-        )  # Reading a list is itself linear.
+        # Reading a list takes time for each expert, which stacked weights are there to avoid.
+        arguments = (torch.tensor(m_splits) if work.stacked else m_splits,)
     weights = list(layer.parameters())
     for weight in weights:
         weight.main_grad = torch.empty(weight.shape)

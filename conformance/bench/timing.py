@@ -16,7 +16,7 @@ OURS = "fastimpl"
 
 _ROUNDS = 15
 _FLUSHED_BYTES = 256 << 20  # several times any L2
-_FASTEST_CLOCK = 3e9
+_FASTEST_CLOCK = 3e9  # Hz; above any GPU's, so that a wait in cycles is never too short
 
 
 @dataclass

@@ -93,10 +93,8 @@ def _jobs() -> Iterator[Job]:
 
 def _norm_jobs(rows: int, width: int, rms: bool, has_target: bool) -> Iterator[Job]:
     x, gamma = normal(_CPU, rows, width), normal(_CPU, width)
-    name, parameters = (
-        f"{'RMSNorm' if rms else 'LayerNorm'} {rows} x {width}",
-        gamma.nbytes * (1 if rms else 2),
-    )
+    name = f"{'RMSNorm' if rms else 'LayerNorm'} {rows} x {width}"
+    parameters = gamma.nbytes * (1 if rms else 2)
     saved: list[Tensor] = []
 
     def forward() -> None:

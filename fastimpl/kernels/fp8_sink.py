@@ -18,7 +18,7 @@ _pack_target = struct.Struct("QQQQq").pack
 
 
 class Sink:
-    """One that takes nothing. `target` is the kernel's argument, and `buffers` what that points to."""
+    """A sink that asks for nothing. `target` is the kernel's argument, and `buffers` what that points to."""
 
     target = _pack_target(0, 0, 0, 0, 0)
     buffers: tuple[Tensor, ...] = ()
@@ -44,10 +44,8 @@ class Fp8Sink(Sink):
             self.buffers = (self._amax,)
             self.target = _pack_target(0, 0, 0, self._amax.data_ptr(), 0)
         elif quantizer.amax is not None:
-            data, scale_inv = (
-                like.new_empty(shape, dtype=quantizer.dtype),
-                like.new_empty(1, dtype=torch.float32),
-            )
+            data = like.new_empty(shape, dtype=quantizer.dtype)
+            scale_inv = like.new_empty(1, dtype=torch.float32)
             self._rowwise = Operand(data, scale_inv, None)
             self.buffers = (data, quantizer.scale, scale_inv, quantizer.amax)
             pointers = [tensor.data_ptr() for tensor in self.buffers]

@@ -1,10 +1,10 @@
 // The FP8 GEMM for every GPU and every recipe: bytes are widened exactly to fp16 in registers, and multiplied
 // by mma.sync. Defines: A_E5M2, SHARED_BYTES.
 //
-// Tile: 128 x 128 x 64, eight warps of 64 x 32, four stages of cp.async. Both operands are K-major; B is
-// E4M3. Order of summation: along K, 16 products at a time, in the tensor core's fp32 accumulator. With block
-// scales
-//   that holds for 32 products; each such partial sum is added in fp32, times the product of its two scales.
+// Tile: 128 x 128 x 64, eight warps of 64 x 32, four stages of cp.async. Both operands are K-major, and B is
+//   E4M3.
+// Order of summation: along K, 16 products at a time, in the tensor core's fp32 accumulator. With block
+//   scales it sums 32 products, and each such partial sum is added in fp32, times the product of its scales.
 // Alignment: every row of A and B on a multiple of 16 bytes; none for C.
 
 #include "gemm_epilogue.cuh"

@@ -165,7 +165,8 @@ struct View {
   template <int kBlock, class Scale>
   __device__ void write_line_scale(int line, int run, Scale scale) const {
     const bool real = line < lines.left;
-    if (run * kRunSize % kBlock || (real ? false : cut || lines.start + line >= form.scale_lines)) return;
+    const bool padding = !real && !cut && lines.start + line < form.scale_lines;
+    if (run * kRunSize % kBlock || !(real || padding)) return;
     scale_at<Scale>(lines.start + line, (along.padded_start + run * kRunSize) / kBlock) = real ? scale : 0;
   }
 

@@ -27,7 +27,7 @@ class Launch:
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
     shared_mem: int
-    counters: Any = None  # the simulator's; None on a GPU
+    counters: Any = None  # the simulator's; None on a GPU, and with the checks off
 
 
 class _Hooks:
@@ -46,7 +46,7 @@ _hooks = _Hooks()
 class Kernel:
     """A `__global__` function, compiled on first use for the device of the tensors that it is called with.
 
-    `source` is a file's path or the text itself. `name` may be mangled C++, such as `"scale<float, 4>"`.
+    `source` is a file's path or the text itself. `name` is spelt as in C++, such as `"scale<float, 4>"`.
     `defines` become macros, `options` go to NVRTC, and `include_dirs` are searched for headers after the
     folder of the file that includes them.
     """

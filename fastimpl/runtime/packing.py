@@ -56,11 +56,8 @@ class Packer:
             values[position] = encode(values[position])
         try:
             self._pack_into(self._values, 0, *values)
-        except (
-            struct.error,
-            OverflowError,
-            TypeError,
-        ):  # an unsigned value with its top bit set, or a mistake
+        except (struct.error, OverflowError, TypeError):
+            # An unsigned value with its top bit set, or a mistake, which `convert` words.
             for position, role in enumerate(self._roles):
                 if role in (Role.INTEGER, Role.FLOAT):
                     values[position] = self._signature.convert(position, role, values[position])
