@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastimpl.arguments import kernel_dtype
+from fastimpl.arguments import check_has_memory, kernel_dtype
 from fastimpl.cast import contiguous
 from fastimpl.eager import eager
 from fastimpl.kernels import elementwise
+from fastimpl.quantized_tensor import dequantized
 
 
 def _joined_shape(tensors: Sequence[Tensor], dim: int) -> list[int]:
@@ -93,4 +94,11 @@ def noop_cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
             )
         if tensor.device != first.device:
             raise ValueError(f"tensors[{i}] is on {tensor.device}, but tensors[0] is on {first.device}")
-    return _NoopCat.apply(dim, *tensors)
+    return _NoopCat.apply(dim, *(_in_memory(f"tensors[{i}]", tensor) for i, tensor in enumerate(tensors)))
+
+
+def _in_memory(name: str, tensor: Tensor) -> Tensor:
+    """A tensor whose values are what its memory holds, so that it can be viewed or copied."""
+    tensor = dequantized(tensor)
+    check_has_memory(name, tensor)
+    return tensor.resolve_conj().resolve_neg()

@@ -42,7 +42,7 @@ def follows(left: Tensor, right: Tensor, dim: int) -> bool:
         left.numel() > 0
         and right.numel() > 0
         and left.untyped_storage() is right.untyped_storage()
-        and left.dtype == right.dtype
+        and (left.dtype, left.is_neg(), left.is_conj()) == (right.dtype, right.is_neg(), right.is_conj())
         and left.stride() == right.stride()
         and right.storage_offset() == left.storage_offset() + left.size(dim) * left.stride(dim)
     )
