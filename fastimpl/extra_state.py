@@ -62,6 +62,7 @@ def checked(saved: Any, gemms: int) -> Mapping[str, Tensor]:
     return saved
 
 
+@torch.inference_mode(False)  # Training may follow, and updates them in place.
 def load_scales(state: Fp8State, saved: Mapping[str, Tensor], device: torch.device) -> None:
     if "scale_fwd" not in saved:
         return

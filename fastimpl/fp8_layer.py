@@ -133,10 +133,17 @@ class Fp8Layer(Layer):
                 extra_state.load_bytes(weight, saved, key, values if expert is None else values[expert])
 
 
-def _moved(weight: QuantizedTensor, like: Tensor, fn: Callable[[Tensor], Tensor]) -> torch.nn.Parameter:
+def _moved(weight: QuantizedTensor, like: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
+    """As in torch, it is the same object wherever that is possible, since an optimizer may hold it."""
     forms = weight.forms.mapped(lambda tensor: tensor.to(like.device))
-    moved = torch.nn.Parameter(QuantizedTensor(forms, weight.shape, like.dtype), weight.requires_grad)
+    moved: Tensor = QuantizedTensor(forms, weight.shape, like.dtype)
+    grad, weight.grad = weight.grad, None
+    if torch._has_compatible_shallow_copy_type(weight, moved):
+        torch._C.TensorBase.data.__set__(weight, moved)  # type: ignore[attr-defined]
+        moved = weight
+    else:
+        moved = torch.nn.Parameter(moved, weight.requires_grad)
     vars(moved).update(vars(weight) | {"forms": forms})
-    if weight.grad is not None:
-        moved.grad = fn(weight.grad)
+    if grad is not None:
+        moved.grad = fn(grad)
     return moved

@@ -52,6 +52,7 @@ def read(saved: Any, gemms: int) -> Mapping[str, Tensor]:
     return saved
 
 
+@torch.inference_mode(False)  # Training may follow, and updates them in place.
 def load_scales(state: Fp8State, saved: Mapping[str, Tensor], device: torch.device) -> None:
     if "scale_fwd" not in saved:
         return
@@ -70,12 +71,18 @@ def load_scales(state: Fp8State, saved: Mapping[str, Tensor], device: torch.devi
 
 
 def load_bytes(name: str, weight: Quantized, saved: Mapping[str, Tensor], values: Tensor) -> None:
-    """Quantizing `values` again could round differently, so take the saved bytes if they still mean them."""
+    """Quantizing `values` again could round differently, so take the saved bytes if they still mean them.
+
+    The weight keeps its choice of forms: one that was made for inference does not double in size.
+    """
     found = weight.quantizer.frozen().quantize(values.to(weight.device), weight.dtype, True, True)
     found.rowwise = saved_form(saved, f"{name}._rowwise", found, False)
     found.columnwise = saved_form(saved, f"{name}._columnwise", found, True)
     if found.rowwise is not None and torch.equal(found.values(values.dtype).cpu(), values.cpu()):
-        weight.rowwise, weight.columnwise = found.rowwise, found.columnwise
+        weight.rowwise = found.rowwise
+        if weight.columnwise is not None:
+            weight.columnwise = found.columnwise
+            weight.build_columnwise()
 
 
 def saved_form(saved: Mapping[str, Tensor], key: str, like: Quantized, columnwise: bool) -> Form | None:

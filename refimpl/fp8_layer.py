@@ -34,7 +34,6 @@ class Fp8Layer(Layer):
         """Whether the latest forward call ran in FP8."""
         self._gemm_weights: list[str] = []
         self._weight_storage = fp8_context.weight_storage.get()
-        self._built_for_training = torch.is_grad_enabled()
 
     def _declare_gemms(self, gemms: Sequence[Gemm]) -> None:
         self._gemms = gemms
@@ -62,23 +61,25 @@ class Fp8Layer(Layer):
             stored += weight.parts if isinstance(weight, QuantizedTensor) else [None]
         return stored if any(stored) else [None] * len(self._gemms)
 
-    @torch.no_grad()
     def _fill(self, name: str, init: Init) -> None:
-        """A stored weight starts in high precision. Built under `no_grad`, it is rowwise only (FP-14)."""
+        """A stored weight starts in high precision. Made under `no_grad`, it is rowwise only (FP-14)."""
         storage, old = self._weight_storage, getattr(self, name)
         if storage is None or name not in self._gemm_weights:
             super()._fill(name, init)
             return
         values = torch.empty(old.shape, dtype=old.dtype, device=old.device)
-        init(values)
+        with torch.no_grad():
+            init(values)
+        again = isinstance(old, QuantizedTensor)
+        columnwise = old.parts[0].columnwise is not None if again else torch.is_grad_enabled()
         self._fp8_state.adopt(storage.recipe, values.device)
         matrices = values.unbind() if values.ndim == 3 else [values]
         parts = []
         for gemm, matrix in enumerate(matrices, start=self._gemm_weights.index(name)):
             quantizer = self._fp8_state.quantizer(storage.recipe, gemm, "weight")
-            parts.append(quantizer.quantize(matrix, values.dtype, True, self._built_for_training))
+            parts.append(quantizer.quantize(matrix, values.dtype, True, columnwise))
         weight = QuantizedTensor(parts, stacked=values.ndim == 3)
-        if isinstance(old, QuantizedTensor):
+        if again:
             old.data = weight
         else:
             self.register_parameter(name, Parameter(weight, old.requires_grad))

@@ -249,6 +249,21 @@ def test_checkpoints_of_stored_weights_cross_bit_for_bit(name, options, source, 
     assert_same(new.state_dict(), old.state_dict())
 
 
+@pytest.mark.parametrize("recipe", ["block", "mx"])
+@pytest.mark.parametrize("training", [False, True])
+def test_loading_leaves_a_stored_weight_with_the_forms_that_it_has(recipe, training):
+    def scenario(te):
+        with torch.set_grad_enabled(not training):
+            old = stored(te, "Linear", RECIPES[recipe](te))
+        with torch.set_grad_enabled(training):
+            new = stored(te, "Linear", RECIPES[recipe](te), init_method=torch.nn.init.ones_)
+        new.load_state_dict(old.state_dict())
+        assert (new.weight._columnwise_data is not None) == training
+        return parts(new.weight)
+
+    both(scenario)
+
+
 def test_edited_values_win_over_saved_bytes():
     layer = stored(fastimpl, "Linear", fastimpl.MXFP8BlockScaling())
     layer.load_state_dict(layer.state_dict() | {"weight": integers(OUT, WIDTH)})
@@ -280,6 +295,31 @@ def test_copying_and_casting_keep_stored_weights_quantized():
     twin.weight.data = integers(OUT, WIDTH)
     assert twin.fp8_meta["scaling_fwd"].amax_history[0, 1] == 2
     assert_same((parts(layer.weight), state(layer)), before)
+
+
+@pytest.mark.parametrize("te", [fastimpl, refimpl])
+def test_an_optimizer_still_trains_a_stored_weight_after_a_cast(te):
+    recipe = te.Float8CurrentScaling()
+    layer = stored(te, "Linear", recipe)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=1)
+    step(layer, forward=under(te, recipe))
+    before = layer.bfloat16().state_dict()["weight"]
+    assert layer.weight.grad.dtype is torch.bfloat16
+    optimizer.zero_grad()
+    step(layer, dtype=torch.bfloat16, forward=under(te, recipe))
+    optimizer.step()
+    assert not torch.equal(layer.state_dict()["weight"], before)
+
+
+@pytest.mark.parametrize("te", [fastimpl, refimpl])
+def test_scales_that_were_loaded_in_inference_mode_can_change(te):
+    old, new = build("Linear", te), build("Linear", te)
+    forward = under(te, te.DelayedScaling())
+    step(old, forward=forward)
+    with torch.inference_mode():
+        new.load_state_dict(old.state_dict())
+    assert_same(step(new, forward=forward), step(old, forward=forward))
+    new.load_state_dict(old.state_dict())
 
 
 def test_stored_weights_outside_their_recipe():
