@@ -1,9 +1,8 @@
 """Checks on what callers pass. Each error names the argument."""
 
 import math
-import operator
 from collections.abc import Collection, Mapping
-from numbers import Real
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -38,19 +37,17 @@ def refuse_options(layer: str, options: Mapping[str, Any]) -> None:
 
 
 def positive_int(name: str, value: Any) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, got {value!r}") from None
-    if number < 1:
-        raise ValueError(f"{name} must be at least 1, got {number}")
-    return number
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if int(value) < 1:
+        raise ValueError(f"{name} must be at least 1, got {value}")
+    return int(value)
 
 
 def epsilon(eps: float) -> float:
     if not isinstance(eps, Real) or not 0 <= float(eps) < math.inf:
         raise ValueError(f"eps must be a finite number that is not negative, got {eps!r}")
-    return eps
+    return float(eps)
 
 
 def switch(name: str, value: Any) -> None:
@@ -76,8 +73,11 @@ def parameter_dtype(name: str, dtype: torch.dtype | None) -> torch.dtype:
 
 
 def parameter_device(device: torch.device | str | None) -> torch.device:
+    """None means torch's default device if that is not the CPU, and otherwise CUDA where there is one."""
     if device is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        device = torch.get_default_device()
+        if device.type == "cpu" and torch.cuda.is_available():
+            device = "cuda"
     return torch.device(device)
 
 

@@ -48,6 +48,10 @@ class Layer(torch.nn.Module):
         self._tag()  # Leaving the meta device makes new parameters.
         return self
 
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._tag()  # `assign=True` makes new parameters.
+
     def reset_parameters(self, defer_init: bool | None = False) -> None:
         """Initialises the parameters in place. Those on the meta device first move to the default device."""
         if defer_init:
@@ -55,7 +59,8 @@ class Layer(torch.nn.Module):
         for declaration in self._declarations:
             self._materialize(declaration)
             for index, parameter in enumerate(declaration.fetch(self)):
-                self._initialize(declaration, index, parameter)
+                if not parameter.is_meta:  # The default device may be the meta device too.
+                    self._initialize(declaration, index, parameter)
         self._tag()
 
     def _materialize(self, declaration: Declaration) -> None:

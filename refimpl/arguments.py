@@ -1,5 +1,6 @@
 """Checks of the arguments that several layers take. Each error names its argument."""
 
+import math
 from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 from typing import Any
@@ -20,8 +21,8 @@ def check_size(name: str, size: Any) -> int:
 
 
 def check_eps(eps: Any) -> float:
-    if not isinstance(eps, Real) or not float(eps) >= 0:
-        raise ValueError(f"eps must be a number that is not negative, not {eps!r}")
+    if not isinstance(eps, Real) or not 0 <= float(eps) < math.inf:
+        raise ValueError(f"eps must be a finite number that is not negative, not {eps!r}")
     return float(eps)
 
 
@@ -62,6 +63,8 @@ def refuse_overlap(layer: str, options: Mapping[str, Any]) -> None:
 
 
 def choose_device(device: Device) -> torch.device:
-    if device is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    return torch.device(device)
+    """None is torch's default device, except that CUDA, where there is one, replaces the CPU."""
+    if device is not None:
+        return torch.device(device)
+    default = torch.get_default_device()
+    return torch.device("cuda") if default.type == "cpu" and torch.cuda.is_available() else default

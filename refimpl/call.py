@@ -46,6 +46,8 @@ class Call:
         Never the parameter itself, which a reentrant checkpoint would adopt as its own output (BUG-18).
         """
         bias = noop_cat([round_to(piece, self.dtype) for piece in pieces])
+        if bias.numel() == 0:  # API-9. It stands for no bias, and so does not move with the layer.
+            return next(iter(self.weights.values())).new_empty(0, dtype=self.dtype)
         return bias.view_as(bias)
 
     def project(

@@ -48,15 +48,19 @@ class Layer(torch.nn.Module):
         whole = torch.empty(sum(rows), *shapes[0][1:], device=device, dtype=dtype)
         for name, piece in zip(allocation.shapes, whole.split(rows), strict=True):
             trainable = getattr(self._parameters.get(name), "requires_grad", True)
-            # `.data` gives each piece a version counter of its own.
-            self.register_parameter(name, Parameter(piece.data, trainable))
+            # The pieces share a version counter, so a graph that saved their joint view sees any change.
+            self.register_parameter(name, Parameter(piece, trainable))
 
     def reset_parameters(self, defer_init: bool = False) -> None:
-        """Initialise the parameters in place. Those on the meta device first get memory (API-18)."""
+        """Initialise the parameters in place. Those on the meta device first move to the default one."""
         for allocation in () if defer_init else self._allocations:
-            first = getattr(self, next(iter(allocation.shapes)))
-            if first.is_meta:
-                self._allocate(allocation, choose_device(None), first.dtype)
+            pieces = [getattr(self, name) for name in allocation.shapes]
+            on_meta = any(piece.is_meta for piece in pieces)
+            if on_meta:  # API-18
+                device = choose_device(None)
+                if device.type == "meta":
+                    continue
+                self._allocate(allocation, device, pieces[0].dtype)
             for name in allocation.shapes:
                 self._fill(name, allocation.init)
         self._tag_parameters()

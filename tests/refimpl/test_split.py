@@ -1,4 +1,4 @@
-"""`noop_cat` and `parameters_split`."""
+"""`parameters_split`."""
 
 import weakref
 
@@ -6,59 +6,7 @@ import pytest
 import torch
 
 import refimpl
-from refimpl import noop_cat
 from tests.refimpl.builders import assert_same, build, noise, step
-
-
-def separate_storages(whole):
-    """Neighbours in memory that torch sees as two storages, the first with an offset (BUG-11)."""
-    array = whole.numpy()
-    return [torch.from_numpy(array[:4])[2:], torch.from_numpy(array[4:6])]
-
-
-PIECES = {
-    "rows": (lambda w: [w[:2], w[2:3], w[3:]], 0, True),
-    "rows at an offset": (lambda w: [w[1:2], w[2:4]], 0, True),
-    "columns": (lambda w: [w[:, :1], w[:, 1:3]], -1, True),
-    "swapped": (lambda w: [w[2:4], w[:2]], 0, False),
-    "a gap": (lambda w: [w[:2], w[3:]], 0, False),
-    "mixed dtypes": (lambda w: [w[:2], w[2:].float()], 0, False),
-    "other strides": (lambda w: [w[:2], w[2::2]], 0, False),
-    "an empty piece": (lambda w: [w[:2], w[2:2], w[2:]], 0, False),
-    "separate storages": (separate_storages, 0, False),
-}
-
-
-@pytest.mark.parametrize("case", PIECES)
-def test_noop_cat_copies_only_when_it_must(case):
-    cut, dim, is_view = PIECES[case]
-    pieces = [piece.requires_grad_() for piece in cut(noise(8, 4))]
-    addresses = [piece.data_ptr() for piece in pieces]
-    joined, expected = noop_cat(pieces, dim), torch.cat(pieces, dim)
-    assert_same(joined, expected)
-    assert (joined.data_ptr() == addresses[0]) == is_view
-    assert [piece.data_ptr() for piece in pieces] == addresses
-    dy = noise(*joined.shape, seed=1)
-    assert_same(torch.autograd.grad(joined, pieces, dy), torch.autograd.grad(expected, pieces, dy))
-
-
-def test_one_tensor_comes_back_as_it_is():
-    tensor = noise(2)
-    assert noop_cat([tensor], dim=5) is tensor
-
-
-@pytest.mark.parametrize(
-    ("shapes", "dim", "message"),
-    [
-        ([], 0, "empty"),
-        ([(2,), (2,)], 1, "dim=1"),
-        ([(2, 3), (2,)], 0, "shapes"),
-        ([(2, 3), (2, 4)], 0, "shapes"),
-    ],
-)
-def test_noop_cat_refuses(shapes, dim, message):
-    with pytest.raises(ValueError, match=message):
-        noop_cat([torch.zeros(shape) for shape in shapes], dim)
 
 
 @pytest.mark.parametrize("kind", ["Linear", "LayerNormLinear"])
@@ -82,6 +30,16 @@ def test_pieces_stay_adjacent_and_are_not_copied():
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.data_ptr()), lambda _: None):
         layer(noise(5, 4).requires_grad_())
     assert layer.q_weight.data_ptr() in saved
+
+
+@pytest.mark.parametrize("name", ["q_weight", "k_weight"])
+def test_backward_notices_a_piece_that_was_modified(name):
+    layer = build("Linear", parameters_split=("q", "k"))
+    loss = layer(noise(5, 4).requires_grad_()).sum()
+    with torch.no_grad():
+        getattr(layer, name).mul_(2)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
 
 
 def test_rebinding_frees_the_old_storage_and_uses_the_new_values():
