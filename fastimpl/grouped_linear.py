@@ -70,8 +70,8 @@ class GroupedLinear(GemmLayer):
         self.parallel_mode = parallel_mode
         self.save_original_input = save_original_input
         self.single_grouped_weight = single_grouped_weight
-        self.single_grouped_bias = single_grouped_bias
-        self.use_grouped_tensor = bool(use_grouped_tensor)
+        self.single_grouped_bias = single_grouped_bias and bias
+        self.use_grouped_tensor = use_grouped_tensor
         dtype = arguments.parameter_dtype("params_dtype", params_dtype)
         device = arguments.parameter_device(device)
 
@@ -79,7 +79,7 @@ class GroupedLinear(GemmLayer):
             "weight", (self.out_features, self.in_features), single_grouped_weight
         )
         weights = self._weight_declaration(names, shapes, init_method, parallel_mode, layout)
-        names, shapes, layout = self._plan("bias", (self.out_features,), single_grouped_bias and bias)
+        names, shapes, layout = self._plan("bias", (self.out_features,), self.single_grouped_bias)
         biases = self._bias_declaration(names, shapes, parallel_mode, dtype, device, layout)
         self._site = self._add_site(Site(weights, biases))
         # Upstream's order: each expert's own parameters, then the stacked ones.

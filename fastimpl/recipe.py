@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fastimpl.arguments import one_of
+from fastimpl.arguments import one_of, positive_int
 
 
 class Format(enum.Enum):
@@ -36,10 +36,9 @@ class DelayedScaling:
 
     def __post_init__(self) -> None:
         _check(self.fp8_format)
-        if not isinstance(self.margin, int | float):
-            raise ValueError(f"margin must be a number, got {self.margin!r}")
-        if not isinstance(self.amax_history_len, int) or self.amax_history_len < 1:
-            raise ValueError(f"amax_history_len must be a positive integer, got {self.amax_history_len!r}")
+        if not (isinstance(self.margin, int) and -100 <= self.margin <= 100):
+            raise ValueError(f"margin must be an integer from -100 to 100, got {self.margin!r}")
+        positive_int("amax_history_len", self.amax_history_len)
         if not callable(self.amax_compute_algo):
             one_of("amax_compute_algo", self.amax_compute_algo, ("max", "most_recent"))
         if not (self.scaling_factor_compute_algo is None or callable(self.scaling_factor_compute_algo)):

@@ -1,6 +1,7 @@
 """Activation checkpointing whose replay sees FP8 as the first pass did."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -65,5 +66,5 @@ def checkpoint(function: Callable[..., T], *args: Any, use_reentrant: bool = Tru
     """
     tape = _Tape()
     return torch.utils.checkpoint.checkpoint(
-        function, *args, use_reentrant=False, context_fn=lambda: (tape, tape), **kwargs
+        partial(function, **kwargs), *args, use_reentrant=False, context_fn=lambda: (tape, tape)
     )

@@ -206,6 +206,7 @@ def restack(state: dict[str, Any], key: str, num_gemms: int, stacked: bool) -> N
     """Convert between `key` and `key0`, `key1`, ... What does not fit is left for torch to report."""
     keys = [f"{key}{i}" for i in range(num_gemms)]
     if stacked and key not in state and all(k in state for k in keys):
-        state[key] = torch.stack([state.pop(k) for k in keys])
+        if len({state[k].shape for k in keys}) == 1:
+            state[key] = torch.stack([state.pop(k) for k in keys])
     elif not stacked and key in state and state[key].shape[:1] == (num_gemms,) and keys[0] not in state:
         state.update(zip(keys, state.pop(key).unbind(), strict=True))

@@ -128,6 +128,10 @@ class Backlog:
     def __init__(self) -> None:
         self.microbatches: deque[list[Write]] = deque()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a layer has no `.grad`, and none is owed to it."""
+        return Backlog, ()
+
     def put(self, writes: list[Write]) -> None:
         self.microbatches.append(writes)
 
@@ -150,6 +154,8 @@ class HandOff:
         self.dtype, self.fused, self.backlog = dtype, fused, backlog
         self.trainable = {name: weight for name, weight in weights.items() if wants_wgrad(weight)}
         self.overwrite = {name: overwrites(w, is_first_microbatch) for name, w in self.trainable.items()}
+        if backlog is not None and not fused:
+            check_leaves(self.trainable)
 
     def operands(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The weights, ready for a GEMM, with the gradients of the trainable ones routed to `deliver`."""
@@ -192,6 +198,15 @@ class HandOff:
 def wants_wgrad(weight: Tensor) -> bool:
     """Decided at forward. A frozen weight's `main_grad` and flag are never looked at."""
     return weight.requires_grad and torch.is_grad_enabled() and not is_exporting()
+
+
+def check_leaves(weights: Mapping[str, Tensor]) -> None:
+    for name, weight in weights.items():
+        if not weight.is_leaf:
+            raise ValueError(
+                f"{name} is computed from other tensors, so with delay_wgrad_compute=True "
+                "its gradient would come too late to reach them"
+            )
 
 
 class _Route(torch.autograd.Function):

@@ -47,11 +47,11 @@ class QuantizedTensor(Tensor):
     def _values(self, dtype: torch.dtype | None = None, columnwise: bool | None = None) -> Tensor:
         return self._join([part.values(dtype, columnwise) for part in self.parts])
 
-    def quantize_(self, x: Tensor) -> "QuantizedTensor":
+    def quantize_(self, tensor: Tensor) -> "QuantizedTensor":
         """Take new values, with new scales."""
-        if x.shape != self.shape:
-            raise ValueError(f"x has shape {list(x.shape)}, not {list(self.shape)}")
-        values = plain(x).detach().to(self.device)
+        if tensor.shape != self.shape:
+            raise ValueError(f"tensor has shape {list(tensor.shape)}, not {list(self.shape)}")
+        values = plain(tensor).detach().to(self.device)
         for part, matrix in zip(self.parts, values.unbind() if self._stacked else [values], strict=True):
             part.assign(matrix)
         return self

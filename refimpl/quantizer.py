@@ -28,15 +28,15 @@ class Quantizer(ABC):
         self.rowwise_usage = self.rowwise_usage if rowwise is None else rowwise
         self.columnwise_usage = self.columnwise_usage if columnwise is None else columnwise
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, tensor: Tensor) -> Tensor:
         """A `QuantizedTensor`, through which gradients pass unchanged."""
-        check_dtype("the dtype of x", x.dtype)
-        if x.ndim == 0 or x.shape[-1] == 0:
-            raise ValueError(f"x has shape {list(x.shape)}, and needs a last dimension that is not empty")
+        check_dtype("the dtype of tensor", tensor.dtype)
+        if tensor.ndim == 0 or tensor.shape[-1] == 0:
+            raise ValueError(f"tensor needs a last dimension that is not empty, not {list(tensor.shape)}")
         if not self.rowwise_usage and not self.columnwise_usage:
             raise ValueError("the quantizer needs rowwise or columnwise usage")
-        quantized = self.quantize(plain(x), x.dtype, self.rowwise_usage, self.columnwise_usage)
-        return substitute(x, QuantizedTensor([quantized]))
+        quantized = self.quantize(plain(tensor), tensor.dtype, self.rowwise_usage, self.columnwise_usage)
+        return substitute(tensor, QuantizedTensor([quantized]))
 
     def quantize(self, x: Tensor, dtype: torch.dtype, rowwise: bool, columnwise: bool) -> Quantized:
         """`x` holds values of `dtype`, perhaps widened. float64 values are first rounded to fp32."""
@@ -190,9 +190,7 @@ class MXFP8Quantizer(Quantizer):
 
     def quantize(self, x: Tensor, dtype: torch.dtype, rowwise: bool, columnwise: bool) -> Quantized:
         if x.shape[-1] % 32 or x.shape[:-1].numel() % 32:
-            raise ValueError(
-                f"MXFP8 needs rows and columns in multiples of 32, but x has shape {list(x.shape)}"
-            )
+            raise ValueError(f"MXFP8 needs rows and columns in multiples of 32, not shape {list(x.shape)}")
         return super().quantize(x, dtype, rowwise, columnwise)
 
     def encode(self, matrix: Tensor, dtype: torch.dtype) -> Form:

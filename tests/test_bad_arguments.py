@@ -33,6 +33,7 @@ def test_only_a_bool_can_ask_for_an_overwrite(te, first):
         ("Linear", {"init_method": "xavier"}),
         ("Linear", {"parameters_split": {"a.b": 8}}),
         ("LayerNormLinear", {"eps": "1e-5"}),
+        ("LayerNormLinear", {"eps": float("inf")}),
         ("LayerNormMLP", {"activation_params": {"limit": None}, "activation": "clamped_swiglu"}),
         ("LayerNormMLP", {"activation_params": {"limit": -1}, "activation": "clamped_swiglu"}),
     ],
@@ -51,3 +52,35 @@ def test_a_sparse_input_is_named(te):
 def test_splits_may_be_an_array_or_a_list_of_tensors(te, splits):
     layer = te.GroupedLinear(2, 8, 8, device="cpu")
     assert torch.equal(layer(torch.ones(4, 8), splits), layer(torch.ones(4, 8), [1, 3]))
+
+
+@pytest.mark.parametrize(
+    "options", [{"margin": 0.5}, {"margin": float("nan")}, {"margin": -2000}, {"amax_history_len": True}]
+)
+def test_a_bad_option_of_delayed_scaling_is_named(te, options):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        te.DelayedScaling(**options)
+
+
+def test_a_bool_is_not_a_size(te):
+    with pytest.raises(TypeError, match="out_features"):
+        te.GroupedLinear(2, 8, True, device="cpu")
+
+
+def test_delay_refuses_a_weight_whose_grad_would_be_lost(te):
+    layer = te.Linear(8, 8, delay_wgrad_compute=True, device="cpu")
+    with pytest.raises(ValueError, match="delay_wgrad_compute"):
+        torch.func.functional_call(layer, {"weight": layer.weight * 2}, torch.ones(4, 8))
+
+
+def test_an_expert_of_the_wrong_shape_is_reported_by_its_key(te):
+    state = te.GroupedLinear(2, 8, 8, device="cpu").state_dict() | {"weight1": torch.ones(4, 8)}
+    with pytest.raises(RuntimeError, match="weight1"):
+        te.GroupedLinear(2, 8, 8, single_grouped_weight=True, device="cpu").load_state_dict(state)
+
+
+@pytest.mark.parametrize("keyword", ["debug", "context_fn", "preserve_rng_state"])
+def test_checkpoint_gives_every_keyword_to_the_function(te, keyword):
+    x = torch.ones(2, requires_grad=True)
+    te.checkpoint(lambda x, **keywords: x * x * keywords[keyword], x, **{keyword: 3}).sum().backward()
+    assert x.grad.tolist() == [6, 6]

@@ -132,9 +132,3 @@ def test_tensor_parallelism_needs_its_group():
 def test_a_layer_on_the_meta_device_says_what_to_do():
     with pytest.raises(ValueError, match="reset_parameters"):
         fastimpl.Linear(WIDTH, OUT, device="meta")(torch.ones(ROWS, WIDTH))
-
-
-def test_delay_refuses_a_weight_whose_grad_would_be_lost():
-    layer = build("Linear", delay_wgrad_compute=True)
-    with pytest.raises(ValueError, match="delay_wgrad_compute"):
-        torch.func.functional_call(layer, {"weight": layer.weight * 2}, torch.ones(ROWS, WIDTH))

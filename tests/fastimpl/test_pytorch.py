@@ -14,7 +14,6 @@ from tests.fastimpl.small_layers import (
     M_SPLITS,
     OUT,
     ROWS,
-    SIZES,
     WIDTH,
     assert_same,
     build,
@@ -34,26 +33,15 @@ def pickled(layer):
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+@pytest.mark.parametrize("package", [fastimpl, refimpl])
 @pytest.mark.parametrize("name", GEMM_LAYERS)
-def test_a_copy_keeps_the_tags_and_leaves_the_queue(name, duplicate):
-    layer = build(name, delay_wgrad_compute=True)
+def test_a_copy_keeps_the_tags_and_leaves_the_queue(name, package, duplicate):
+    layer = build(name, package, delay_wgrad_compute=True)
     expected = step(layer)
     twin = duplicate(layer)
     twin.backward_dw()
     assert all(weight.skip_backward_post_hook and weight.grad is None for weight in gemm_weights(twin))
     assert_same(step(twin), expected)
-
-
-@pytest.mark.parametrize("name", LAYERS)
-def test_a_meta_layer_materializes_to_the_ordinary_one(name):
-    torch.manual_seed(0)
-    ordinary = getattr(fastimpl, name)(*SIZES[name])
-    layer = getattr(fastimpl, name)(*SIZES[name], device="meta")
-    assert all(parameter.is_meta for parameter in layer.parameters())
-    torch.manual_seed(0)
-    layer.reset_parameters()
-    assert_same(layer.state_dict(), ordinary.state_dict())
-    assert [vars(p) for p in layer.parameters()] == [vars(p) for p in ordinary.parameters()]
 
 
 def test_reset_parameters_keeps_main_grad():

@@ -9,7 +9,7 @@ import fastimpl
 import refimpl
 from tests.fastimpl.small_layers import GEMM_LAYERS, LAYERS, SIZES, assert_same, build
 
-DEBUGGING = {"record", "restore", "swap"}  # Only the reference is stepped through.
+DEBUGGING = {"record"}  # Only the reference is stepped through.
 METHODS = ["forward", "reset_parameters"]
 GEMM_METHODS = [
     "backward_dw",
@@ -27,6 +27,7 @@ OPTIONS = [
     ("LayerNormMLP", {"activation": "swiglu", "set_parallel_mode": True, "tp_size": 2}),
     ("GroupedLinear", {"single_grouped_weight": True}),
     ("GroupedLinear", {"single_grouped_bias": True}),
+    ("GroupedLinear", {"single_grouped_bias": True, "bias": False}),
     ("GroupedLinear", {"single_grouped_weight": True, "single_grouped_bias": True}),
 ]
 
@@ -47,11 +48,18 @@ def test_each_export_takes_the_same_arguments(name):
     assert outline(getattr(fastimpl, name)) == outline(getattr(refimpl, name))
 
 
-@pytest.mark.parametrize("method", ["dequantize", "update_usage"])
+@pytest.mark.parametrize("method", ["dequantize", "quantize_", "update_usage"])
 def test_quantized_tensors_have_the_same_methods(method):
     """Only quantizers make them, so their constructors are not public."""
     assert outline(getattr(fastimpl.QuantizedTensor, method)) == outline(
         getattr(refimpl.QuantizedTensor, method)
+    )
+
+
+@pytest.mark.parametrize("method", ["__call__", "set_usage"])
+def test_quantizers_have_the_same_methods(method):
+    assert outline(getattr(fastimpl.MXFP8Quantizer, method)) == outline(
+        getattr(refimpl.MXFP8Quantizer, method)
     )
 
 
