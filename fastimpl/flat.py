@@ -20,6 +20,7 @@ from fastimpl.eager import eager
 from fastimpl.flat_gradient import FlatGradient
 from fastimpl.flat_layout import FlatLayout
 from fastimpl.kernels import flat
+from fastimpl.recompute import in_backward
 
 _NOT_INHERITED = {"main_grad", "grad_added_to_main_grad", "overwrite_main_grad"}
 
@@ -150,7 +151,7 @@ class ShardedModule(Module):
         if self._whole:
             raise RuntimeError(f"{action} cannot be called inside gathered()")
         # Autograd skips its callbacks after an exception.
-        if self._in_backward and torch._C._current_graph_task_id() == -1:
+        if self._in_backward and not in_backward():
             self._reset_backward()
 
     # Parameters

@@ -52,7 +52,7 @@ class _WithState(Projection):
         self._prepare(layer, site)
 
     def _prepare(self, layer: "GemmLayer", site: Site) -> None:
-        pass
+        """A subclass's share of the constructor."""
 
     def _rule(self, role: str, rowwise: bool = True, columnwise: bool = False) -> Rule:
         self.fp8.start(self.weights.device)
@@ -85,9 +85,8 @@ class Fp8ForwardProjection(_WithState):
         multiple = multiple_of(self.fp8.recipe)
         needs = f"{type(self.fp8.recipe).__name__} needs a multiple of"
         if self.splits is not None:
-            sizes = (
-                self.splits.sizes or ()
-            )  # Those on the device cannot be checked, and the kernels take any.
+            # Splits on the device cannot be checked, and the kernels take any.
+            sizes = self.splits.sizes or ()
             if any(size % multiple for size in sizes):
                 raise ValueError(f"m_splits is {list(sizes)}, but {needs} {multiple} in each")
             return

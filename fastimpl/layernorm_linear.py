@@ -70,11 +70,8 @@ class _LayerNormLinearCall(Call):
             inp, *norm.operands(), projection.input_rule(), self.returns_ln_out
         )
         y, projection_saved = projection.forward(x, *projection.operands())
-        out = shaped(y, shape)
-        return (out, shaped(ln_out, inp.shape)) if self.returns_ln_out else out, (
-            norm_saved,
-            projection_saved,
-        )
+        out, saved = shaped(y, shape), (norm_saved, projection_saved)
+        return (out, shaped(ln_out, inp.shape)) if self.returns_ln_out else out, saved
 
     def backward(self, saved: Any, *grads: Any) -> tuple[Tensor | None, Grads]:
         norm_saved, projection_saved = saved

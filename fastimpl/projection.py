@@ -150,7 +150,7 @@ class Projection:
         return dx, weight_grads + bias_grads
 
     def _weight_gradients(self, dy: Any, x: Any, main_grads: Grads | None) -> Grads:
-        """Writes dW into `main_grads` and returns nothing of use, or returns it if there are none."""
+        """Writes dW into `main_grads` and returns no gradients. Without `main_grads`, returns dW."""
         weights = self.weights
         if main_grads is not None:
             assert self.stores is not None

@@ -16,7 +16,7 @@ FIELDS = ("_rowwise_data", "_rowwise_scale_inv", "_columnwise_data", "_columnwis
 
 
 def save(state: Fp8State, stored: Sequence[Quantized | None]) -> Tensor | dict[str, Tensor]:
-    """The delayed scales, and the bytes of weights that are stored quantized. Without either, no bytes."""
+    """The delayed scales, and the bytes of weights that are stored quantized. With neither, it is empty."""
     tensors: dict[str, Tensor] = {}
     for key, slots in state.slots.items():
         suffix = key.removeprefix("scaling_")

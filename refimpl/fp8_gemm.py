@@ -1,4 +1,4 @@
-"""The GEMM stage under `autocast`: quantize, dequantize to the wide dtype, and multiply as ever.
+"""The GEMM stage under `autocast`: quantize, dequantize to the wide dtype, and multiply as usual.
 
 Blocks run along the summed dimension (FP-12):
 
@@ -23,7 +23,7 @@ from .quantized import Form, Quantized
 from .quantized_tensor import QuantizedTensor
 from .quantizer import Float8Quantizer, Quantizer
 from .recipe import DelayedScaling, Recipe, Role
-from .recording import Note
+from .recording import Note, Phase
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ def check_weight_shapes(recipe: Recipe, weights: Mapping[str, Sequence[int]]) ->
             )
 
 
-def show(note: Note, phase: Any, name: str, quantized: Quantized) -> None:
+def show(note: Note, phase: Phase, name: str, quantized: Quantized) -> None:
     if note.targets:
         note.keep(phase, name, QuantizedTensor([quantized]))
 

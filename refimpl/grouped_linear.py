@@ -13,8 +13,7 @@ from .fp8_gemm import Fp8Options
 from .fp8_layer import Gemm
 from .gemm_layer import GemmLayer, WeightInit, pack
 from .layer import Init
-from .linear import local_features
-from .parallel import Group, Sharding
+from .parallel import Group, Sharding, local_features
 from .precision import widen
 from .quantized_tensor import QuantizedTensor
 from .tracing import never_compiled

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import Device, check_choice, check_size, refuse_overlap
+from .arguments import Device, refuse_overlap
 from .call import Call
 from .fp8_gemm import Fp8Options
 from .fp8_layer import Gemm
 from .gemm_layer import GemmLayer, WeightInit, pack
 from .layer import Init
-from .parallel import MODES, Group, Sharding, local_size
+from .parallel import Group, Sharding, local_features
 from .precision import widen
 from .split import Split, split_rows
 from .tracing import never_compiled
@@ -48,17 +48,6 @@ class OneGemmLayer(GemmLayer):
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.use_bias}"
-
-
-def local_features(in_features: int, out_features: int, mode: str | None, tp_size: int) -> tuple[int, int]:
-    """This rank's share of the input and output features (API-17)."""
-    check_choice("parallel_mode", mode, MODES)
-    return (
-        local_size("in_features", check_size("in_features", in_features), tp_size if mode == "row" else 1),
-        local_size(
-            "out_features", check_size("out_features", out_features), tp_size if mode == "column" else 1
-        ),
-    )
 
 
 class Linear(OneGemmLayer):

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .arguments import check_choice, check_size
+
 Group = Any  # A ProcessGroup, which builds of torch without distributed support do not define.
 Collective = Callable[[Tensor, Group], Tensor]
 MODES = (None, "column", "row")
@@ -94,6 +96,17 @@ def local_size(name: str, size: int, tp_size: int) -> int:
     if size % tp_size:
         raise ValueError(f"{name} ({size}) must be a multiple of tp_size ({tp_size})")
     return size // tp_size
+
+
+def local_features(in_features: int, out_features: int, mode: str | None, tp_size: int) -> tuple[int, int]:
+    """This rank's share of the input and output features (API-17)."""
+    check_choice("parallel_mode", mode, MODES)
+    return (
+        local_size("in_features", check_size("in_features", in_features), tp_size if mode == "row" else 1),
+        local_size(
+            "out_features", check_size("out_features", out_features), tp_size if mode == "column" else 1
+        ),
+    )
 
 
 def sharded_tags(dim: int) -> dict[str, Any]:

@@ -102,10 +102,8 @@ class QuantizedTensor(Tensor):
         if isinstance(first, cls):
             if func in (aten.detach.default, aten.alias.default):
                 return cls(first.parts, first._stacked)
-            if func in (aten.clone.default, aten._to_copy.default) and kwargs.get("dtype") in (
-                None,
-                first.dtype,
-            ):
+            same_dtype = kwargs.get("dtype") in (None, first.dtype)
+            if func in (aten.clone.default, aten._to_copy.default) and same_dtype:
                 device = kwargs.get("device") or first.device
                 return cls([part.copy(device) for part in first.parts], first._stacked)
         return _on_values(func, args, kwargs)

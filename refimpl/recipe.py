@@ -29,7 +29,7 @@ class Recipe:
     fp8_format: Format
     backward_override: str | None = None
     multiple: ClassVar[int] = 16
-    """Of which a dimension must be a multiple, to be summed over."""
+    """What every summed dimension must be a multiple of (FP-16)."""
 
     def __post_init__(self) -> None:
         check_choice("fp8_format", self.fp8_format, (Format.E4M3, Format.HYBRID))
