@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 
 from conformance.cli import main
 from scripts import contract_page
+from tests.peers import peer_folder
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,7 +26,7 @@ def pages_with(language):
     return [pytest.param(page, id=page.name) for page in PAGES if blocks(page, language)]
 
 
-def run(arguments, folder):
+def run(arguments, folder, statuses=(0,)):
     """In a process and a folder of its own, since examples patch imports and write files."""
     if not (folder / "examples").exists():
         (folder / "examples").symlink_to(ROOT / "examples")
@@ -32,15 +34,15 @@ def run(arguments, folder):
     done = subprocess.run(
         [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True, timeout=600
     )
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode in statuses, f"{arguments}\n{done.stdout}{done.stderr}"
+    assert "Traceback" not in done.stderr, done.stderr
 
 
 @pytest.mark.parametrize("page", pages_with("python"))
 def test_python_examples_run(page, tmp_path, missing):
     source = "\n".join(blocks(page, "python"))
-    peers = Path(os.environ.get("LAYER_CONFORMANCE_PEERS", ROOT / ".peers"))
-    if "transformer_engine" in source and not (peers / "transformer-engine").is_dir():
-        missing("Transformer Engine (make peers)")
+    if "transformer_engine" in source:
+        peer_folder("transformer-engine", missing)
     (tmp_path / "example.py").write_text(source)
     run(["example.py"], tmp_path)
 
@@ -55,14 +57,51 @@ def test_commands_run(page, tmp_path):
         run(["-m", *command], tmp_path)
 
 
-@pytest.mark.parametrize("page", pages_with("text"))
-def test_commands_that_need_a_gpu_or_the_readers_files_have_real_flags(page):
+def long_commands(page):
+    """Those fenced as text: they take minutes, or need the reader's files, a GPU or other hosts."""
     lines = (line.removeprefix("$ ") for block in blocks(page, "text") for line in block.splitlines())
-    for line in (part for text in lines if text.startswith("conformance ") for part in text.split(" && ")):
-        _, name, *arguments = shlex.split(line, comments=True)
-        command = main.get_command(None, name)
-        flags = {flag for parameter in command.params for flag in parameter.opts}
-        assert {word for word in arguments if word.startswith("-")} <= flags, line
+    parts = (part for line in lines if line.startswith("conformance ") for part in line.split(" && "))
+    return [shlex.split(part, comments=True)[1:] for part in parts]
+
+
+def shortened(name, *arguments):
+    """The command on a few cases or one fault, or None if it cannot run here."""
+    if name == "replay" or {"CASE", "--host"} & set(arguments) or arguments[:1] == ("transformer_engine",):
+        return None
+    if name == "faults":
+        return [name, *arguments, "P17"]
+    if name == "run":  # the last -k counts
+        few = (
+            "ranks-1 and story-frozen"
+            if "ShardedModule" in arguments
+            else "layer-Linear and rows-0 and fused"
+        )
+        return [name, *arguments, "-k", few, "--workers", "1"]
+    return [name, *arguments]
+
+
+@pytest.fixture(scope="module")
+def readers_files(tmp_path_factory):
+    """A subject that overwrites `main_grad`, and the runs that the manual names."""
+    folder = tmp_path_factory.mktemp("reader")
+    source = (ROOT / "examples" / "my_layers.py").read_text()
+    (folder / "my_layers.py").write_text(source.replace("weight.main_grad + dw", "dw"))
+    run(["-m", "conformance", *shortened("run", "my_layers.py")], folder, statuses=(1,))
+    for name in ("before", "after"):
+        shutil.copytree(folder / "reports" / "latest", folder / "reports" / name)
+    return folder
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if long_commands(page)], ids=lambda page: page.name)
+def test_long_commands_run_in_short(page, readers_files, tmp_path, missing):
+    shutil.copytree(readers_files, tmp_path, symlinks=True, dirs_exist_ok=True)
+    for name, *arguments in long_commands(page):
+        flags = {flag for parameter in main.get_command(None, name).params for flag in parameter.opts}
+        assert {word for word in arguments if word.startswith("-")} <= flags, arguments
+        if "transformer_engine_cpu" in arguments:
+            peer_folder("transformer-engine", missing)
+        if command := shortened(name, *arguments):
+            run(["-m", "conformance", *command], tmp_path, statuses=(0, 1))
 
 
 def anchors(page):
