@@ -1,8 +1,10 @@
-"""A layer's FP8 state in a checkpoint: plain CPU tensors, which load with `weights_only=True` (API-19)."""
+"""A layer's FP8 state in a checkpoint: a uint8 tensor whose bytes are a safetensors file (API-19)."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -17,7 +19,7 @@ _ROWWISE = ("_rowwise_data", "_rowwise_scale_inv")
 _COLUMNWISE = ("_columnwise_data", "_columnwise_scale_inv")
 
 
-def save(state: Fp8State, stored: Mapping[str, QuantizedTensor]) -> Tensor | dict[str, Tensor]:
+def save(state: Fp8State, stored: Mapping[str, QuantizedTensor]) -> Tensor:
     tensors = {}
     if state.scalings:
         for suffix, (key, _) in _DIRECTIONS.items():
@@ -32,16 +34,20 @@ def save(state: Fp8State, stored: Mapping[str, QuantizedTensor]) -> Tensor | dic
     copies = {
         key: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for key, t in tensors.items()
     }
-    return {"version": torch.tensor(VERSION, device="cpu"), **copies}
+    file = safetensors.torch.save({"version": torch.tensor(VERSION, device="cpu"), **copies})
+    return torch.frombuffer(bytearray(file), dtype=torch.uint8).clone()
 
 
 def checked(saved: Any, gemms: int) -> Mapping[str, Tensor]:
     """`saved` as a mapping, which is empty if there is nothing to load."""
     if saved is None or (isinstance(saved, Tensor) and saved.numel() == 0):
         return {}
+    if isinstance(saved, Tensor) and saved.dtype == torch.uint8:
+        with suppress(safetensors.SafetensorError):
+            saved = safetensors.torch.load(saved.cpu().numpy().tobytes())
     if not isinstance(saved, Mapping) or not all(isinstance(value, Tensor) for value in saved.values()):
         raise RuntimeError(
-            "_extra_state must be a dict of tensors. Transformer Engine's pickled FP8 state is not loaded: "
+            "_extra_state is damaged, or is Transformer Engine's pickled FP8 state, which is not loaded: "
             "set the entry to None to load the weights without it"
         )
     version = saved["version"].tolist() if "version" in saved else None

@@ -1,4 +1,4 @@
-"""A layer's FP8 state in a checkpoint (API-19), as plain CPU tensors that load with `weights_only=True`."""
+"""A layer's FP8 state in a checkpoint (API-19), as one uint8 tensor on the CPU that holds no pickle."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .fp8_state import DIRECTIONS, Fp8State, Slots
+from .packed import pack, unpack
 from .quantized import Form, Quantized
 from .quantized_tensor import QuantizedTensor
 from .recipe import DelayedScaling
@@ -15,7 +16,7 @@ VERSION = 1
 FIELDS = ("_rowwise_data", "_rowwise_scale_inv", "_columnwise_data", "_columnwise_scale_inv")
 
 
-def save(state: Fp8State, stored: Sequence[Quantized | None]) -> Tensor | dict[str, Tensor]:
+def save(state: Fp8State, stored: Sequence[Quantized | None]) -> Tensor:
     """The delayed scales, and the bytes of weights that are stored quantized. With neither, it is empty."""
     tensors: dict[str, Tensor] = {}
     for key, slots in state.slots.items():
@@ -27,17 +28,18 @@ def save(state: Fp8State, stored: Sequence[Quantized | None]) -> Tensor | dict[s
             tensors |= {key: tensor for key, tensor in shown.items() if tensor is not None}
     if not tensors:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
-    copies = {key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}
-    return {"version": torch.tensor(VERSION, device="cpu"), **copies}
+    return pack({"version": torch.tensor(VERSION, device="cpu"), **tensors})
 
 
 def read(saved: Any, gemms: int) -> Mapping[str, Tensor]:
     """`saved`, checked, as a dict that is empty if there is nothing to load."""
     if saved is None or (isinstance(saved, Tensor) and saved.numel() == 0):
         return {}
+    if isinstance(saved, Tensor):
+        saved = unpack(saved)
     if not isinstance(saved, Mapping) or not all(isinstance(value, Tensor) for value in saved.values()):
         raise RuntimeError(
-            "_extra_state is not a dict of tensors. Transformer Engine's pickled FP8 state is never "
+            "_extra_state is damaged, or is Transformer Engine's pickled FP8 state, which is never "
             "unpickled; set that entry to None to load the weights alone"
         )
     if "version" not in saved or saved["version"].tolist() != VERSION:

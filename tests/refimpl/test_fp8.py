@@ -9,6 +9,7 @@ import torch.utils.checkpoint
 
 import refimpl
 from refimpl import DelayedScaling, autocast
+from refimpl.packed import unpack
 from tests.refimpl.builders import GEMM_LAYERS, assert_same, build, forward, gemm_weights, noise, step
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -358,7 +359,7 @@ def test_bad_extra_state_is_refused_before_anything_loads(edit, message):
     train(layer, under(DELAYED))
     state = layer.state_dict()
     with pytest.raises(RuntimeError, match=message):
-        other.load_state_dict(state | {"_extra_state": edit(state["_extra_state"])})
+        other.load_state_dict(state | {"_extra_state": edit(unpack(state["_extra_state"]))})
     assert_same(other.state_dict(), build("Linear", 32).state_dict())
 
 
