@@ -10,7 +10,7 @@ import torch
 from .arguments import check_switch
 from .fp8_state import Fp8State
 from .parallel import Group
-from .recipe import Recipe, choose_recipe
+from .recipe import DelayedScaling, Recipe, choose_recipe
 
 
 @dataclass
@@ -69,9 +69,9 @@ def autocast(
     outer = mode.get()
     inherited = None if outer is None else outer.region
     opened = Region() if enabled and inherited is None else None
-    token = mode.set(
-        Mode(enabled, calibrating, choose_recipe(recipe), amax_reduction_group, inherited or opened)
-    )
+    recipe = choose_recipe(recipe)
+    calibrating = calibrating and isinstance(recipe, DelayedScaling)  # No other has anything to record.
+    token = mode.set(Mode(enabled, calibrating, recipe, amax_reduction_group, inherited or opened))
     try:
         yield
     finally:

@@ -187,6 +187,17 @@ def test_calibration_records_amax_in_high_precision():
     )
 
 
+def test_calibrating_a_recipe_without_state_keeps_the_delayed_scales():
+    def scenario(te):
+        layer = build("Linear", te)
+        step(layer, forward=under(te, te.DelayedScaling()))
+        step(layer, forward=under(te, te.Float8CurrentScaling(), enabled=False, calibrating=True))
+        assert layer.get_extra_state().numel()
+        return state(layer)
+
+    both(scenario)
+
+
 def test_an_amax_function():
     def scenario(te):
         recipe = te.DelayedScaling(
