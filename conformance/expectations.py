@@ -14,6 +14,7 @@ from conformance import cases
 from conformance.cases.case import OPTIONS, Case, spell
 from conformance.contract import CLAUSES
 from conformance.errors import UsageError
+from conformance.files import open_regular
 from conformance.records import Record
 from conformance.results import RAISED, Expected, local_name
 
@@ -23,6 +24,8 @@ SHIPPED = Path(__file__).with_name("known")
 
 _ENTRY_KEYS = ("clause", "reason", "layer", "options", "cases", "devices", "message")
 _DEVICE = re.compile(r"cpu|cuda(:\d+)?|sim(:sm_\w+)?")
+# tomllib's time and memory grow with the square of a key's parts.
+_DEEP_KEY = re.compile(r"""(\.[ \t]*([\w-]+|"([^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){32}""")
 
 
 @dataclass
@@ -108,7 +111,7 @@ def load(name: str) -> list[Entry]:
     """Reads the file at `name` or, if there is none, the shipped file of that name."""
     try:
         path = SHIPPED / f"{name}.toml" if name in shipped() and not Path(name).is_file() else Path(name)
-        with path.open("rb") as file:
+        with open_regular(path) as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         others = f" (shipped files: {', '.join(shipped())})" if shipped() else ""
@@ -120,6 +123,9 @@ def parse(data: bytes, name: str) -> list[Entry]:
     if len(data) > MAX_BYTES:
         raise UsageError(f"{name}: larger than the limit of {MAX_BYTES >> 20} MiB")
     text = _decode(data, name)
+    if deep := _DEEP_KEY.search(text):
+        line = text.count("\n", 0, deep.start()) + 1
+        raise UsageError(f"{name}, line {line}: a key with too many dots")
     try:
         document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:

@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import json
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
 from conformance.errors import UsageError
+from conformance.files import open_regular, replacing
 from conformance.plain_data import Mismatch, from_plain, to_plain
 from conformance.records import Record
 
@@ -110,10 +110,20 @@ def read(path: str | Path) -> Run:
             path /= FILE_NAME
         if path.stat().st_size > MAX_FILE_BYTES:
             raise UsageError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
-        with path.open("rb") as file:
+        with open_regular(path) as file:
             return _read(file, path)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
+
+
+def is_results_file(path: Path) -> bool:
+    """Whether it begins with a header of any version."""
+    try:
+        with open_regular(path) as file:
+            data = json.loads(next(_lines(file, path), (0, b""))[1])
+    except (OSError, ValueError, RecursionError, UsageError):
+        return False
+    return isinstance(data, dict) and "format" in data
 
 
 def _read(file: IO[bytes], path: Path) -> Run:
@@ -160,6 +170,8 @@ def _header(data: object) -> Header:
 
 def _record(data: object) -> Record:
     if isinstance(data, dict):
+        if "format" in data and "case" not in data:
+            raise Mismatch("a second header; to merge runs, give each of their files to `conformance report`")
         for key in _RECORD_KEYS:
             if key not in data:
                 raise Mismatch(f"the record has no {key!r}")
@@ -219,14 +231,9 @@ def encode(entry: Header | Record) -> bytes:
 
 def write(run: Run, path: Path) -> None:
     """Writes a whole run. What was at `path` stays there until the new file is complete."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with partial.open("wb") as file:
-            file.write(encode(run.header))
-            file.writelines(map(encode, run.records))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as file:
+        file.write(encode(run.header))
+        file.writelines(map(encode, run.records))
 
 
 def append(record: Record, path: Path) -> None:

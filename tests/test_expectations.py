@@ -88,6 +88,7 @@ def test_a_file_reads_the_same_however_it_was_saved(encoding, newline):
         (ENTRY + "devices = 'gpu'", "unknown device 'gpu'"),
         (ENTRY + "layer = Linear", "not valid TOML.*line 4"),
         ("a = " + "[" * 100_000, "not valid TOML"),
+        (ENTRY + "a" + ".b" * 2000 + " = 1", "line 4: a key with too many dots"),
         ("format = 2", "format is 2"),
         ("#" * (expectations.MAX_BYTES + 1), "larger than the limit of 4 MiB"),
     ],

@@ -118,14 +118,15 @@ def _read_or_refuse(read, data):
         (b'{"format": 2}\n', "line 1: format 2 is newer"),
         (LINES[0] + LINES[1][:20] + b"\n" + LINES[2], "line 2: damaged"),
         (LINES[0] + LINES[1] + b"[" * 100_000 + b"\n", "line 3: damaged"),
-        (LINES[0] + LINES[0], "line 2: the record has no 'case'"),
+        (LINES[0] + LINES[0], "line 2: a second header"),
+        (LINES[0] + b"{}\n", "line 2: the record has no 'case'"),
         (LINES[0] + LINES[1].replace(b'"pass"', b'"fine"'), "line 2: outcome: expected one of pass"),
         (
             LINES[0] + LINES[2].replace(b'"step":2', b'"step":"2"', 1),
             "line 2: findings.0.step: expected an int",
         ),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_damage_is_named(read, data, message):
     with pytest.raises(UsageError, match=message):

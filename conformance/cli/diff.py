@@ -7,8 +7,9 @@ import click
 from conformance import results
 from conformance.assessment import count, repeat_command
 from conformance.errors import UsageError
+from conformance.files import open_regular, write_text
 from conformance.report.diff import Diff, compare, render_diff
-from conformance.report.output import printable, save
+from conformance.report.output import printable
 
 _SHOWN = 10
 
@@ -57,11 +58,11 @@ def _write_page(diff: Diff, path: Path) -> Path:
         if path.is_dir() or not path.suffix:
             path /= "diff.html"
         if path.exists():
-            with path.open("rb") as file:
+            with open_regular(path) as file:
                 if b'content="layer-conformance diff"' not in file.read(2048):
                     raise UsageError(f"{path} exists and is not a page of `conformance diff`; name another")
         path.parent.mkdir(parents=True, exist_ok=True)
-        save(path, render_diff(diff))
+        write_text(path, render_diff(diff))
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from error
     return path

@@ -8,6 +8,7 @@ from conformance import results
 from conformance.assessment import count
 from conformance.draft import draft
 from conformance.errors import UsageError
+from conformance.files import write_text
 
 
 @click.command("expect")
@@ -23,10 +24,19 @@ def command(runs: tuple[Path, ...], out: Path | None) -> None:
         click.echo(text.encode(), nl=False)
     else:
         try:
-            with out.open("x", encoding="utf-8") as file:
-                file.write(text)
+            _create(out, text)
         except OSError as error:
             raise UsageError(f"cannot create {out}: {error.strerror}") from error
         click.echo(f"Wrote {out}, with {count(entries, '[[known]] table')}. Give each its reason.", err=True)
     if fatal := sum(record.outcome in ("crash", "timeout") for record in run.records):
         click.echo(f"Left out {count(fatal, 'case')}: a crash or a timeout cannot be expected.", err=True)
+
+
+def _create(path: Path, text: str) -> None:
+    """Replaces no file, and leaves none if the text does not fit."""
+    path.touch(exist_ok=False)
+    try:
+        write_text(path, text)
+    except OSError:
+        path.unlink()
+        raise

@@ -12,6 +12,7 @@ import click
 from conformance.cases import LEVELS
 from conformance.errors import UsageError
 from conformance.faults.entries import Fault, faults, omissions, variants
+from conformance.files import write_text
 from conformance.report.attachments import FORMAT
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ def command(words: tuple[str, ...], level: str, listing: bool, out: Path | None)
     click.echo(f"\n{_summary(results)}")
     if out:
         content = {"format": FORMAT, "level": level, "faults": [asdict(result) for result in results]}
-        (out / FILE_NAME).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+        write_text(out / FILE_NAME, json.dumps(content, indent=1) + "\n")
     outcomes = {result.outcome for result in results}
     sys.exit(0 if "caught" in outcomes and "missed" not in outcomes else 1)
 

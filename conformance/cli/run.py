@@ -1,7 +1,6 @@
 """`conformance run`."""
 
 import dataclasses
-import math
 import re
 import shlex
 import signal
@@ -16,7 +15,7 @@ from conformance.assessment import assess
 from conformance.cases import LEVELS
 from conformance.cli.progress import Progress
 from conformance.cli.summary import print_summary
-from conformance.runner.settings import Settings
+from conformance.runner.settings import MAX_SECONDS, MAX_WORKERS, Settings
 
 DEFAULT_OUT = Path("reports/latest")
 
@@ -38,7 +37,7 @@ def _shard(ctx: click.Context, param: click.Parameter, value: str | None) -> tup
 
 
 def positive_seconds(ctx: click.Context, param: click.Parameter, value: float | None) -> float | None:
-    if value is not None and not (math.isfinite(value) and 0 < value <= 1e6):
+    if value is not None and not 0 < value <= MAX_SECONDS:
         raise click.BadParameter("give a positive number of seconds, up to a million")
     return value
 
@@ -83,7 +82,7 @@ def positive_seconds(ctx: click.Context, param: click.Parameter, value: float | 
 @click.option("--host", "hosts", multiple=True, metavar="SPEC", help="ssh=HOST, socket=HOST:PORT or local.")
 @click.option(
     "--workers",
-    type=click.IntRange(1, 256),
+    type=click.IntRange(1, MAX_WORKERS),
     metavar="N",
     help="Processes per host for the CPU and simulated devices.",
 )

@@ -20,6 +20,7 @@ from conformance.debug.observation import Context, Observation
 from conformance.engine.floats import DTYPES
 from conformance.engine.fp8_state import ROLES
 from conformance.errors import UsageError
+from conformance.files import open_regular
 from conformance.plain_data import Mismatch, from_plain, to_plain
 
 FORMAT = 1
@@ -65,8 +66,7 @@ def _claim(folder: Path, stem: str) -> Path:
 def load(path: Path) -> Observation:
     """The observation, checked so that the judge can rely on it. Raises UsageError."""
     try:
-        if not path.is_file():
-            raise UsageError(f"{path}: there is no such file")
+        open_regular(path).close()
         if path.stat().st_size > SIZE_LIMIT:
             raise UsageError(f"{path}: a capture has at most {SIZE_LIMIT / 2**30:g} GiB")
         with safetensors.safe_open(path, "pt") as file:
@@ -76,7 +76,9 @@ def load(path: Path) -> Observation:
                 if section in SECTIONS:
                     getattr(observation, section)[name] = file.get_tensor(key)
         _check_tensors(observation)
-    except (OSError, safetensors.SafetensorError, RuntimeError) as error:
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror or error}") from error
+    except (safetensors.SafetensorError, RuntimeError) as error:
         raise UsageError(f"{path}: not a readable safetensors file: {error}") from error
     except Mismatch as error:
         raise UsageError(f"{path}: {error}") from error

@@ -11,6 +11,7 @@ from conformance.cases.case import FUSED_NORM_LAYERS, GEMM_LAYERS, GROUPED, LAYE
 from conformance.cases.parameters import Role, Slot, whole_shapes
 
 TORCH_LAYERS = (nn.Linear, nn.LayerNorm, nn.RMSNorm)
+MAX_DIMENSIONS = 64  # torch's own limit for a reduction
 Kind = Literal["Linear", "LayerNormLinear", "LayerNormMLP", "GroupedLinear", "LayerNorm", "RMSNorm"]
 
 
@@ -121,6 +122,8 @@ class LayerSpec:
         gemm_sizes = [self.out, *self.pieces.values()] if self.has_gemm else []
         if not self.shape or min(*self.shape, self.experts, *gemm_sizes) < 1:
             return "its sizes must be positive"
+        if len(self.shape) > MAX_DIMENSIONS:
+            return "it has too many dimensions"
         allowed = {*_KEYWORDS[self.kind], *_STRUCTURE[self.kind], "kind", "shape"}
         for name, value in vars(self).items():
             if name not in allowed and value != getattr(_DEFAULTS, name):

@@ -88,7 +88,8 @@ def _judge_values(observation: Observation) -> Judgement:
 def _roomy_device(observation: Observation) -> torch.device:
     case = observation.context.case
     weights = len(case.m_splits) * sum(out * width for out, width in case.projections)
-    needed = 8 * COPIES * (weights + case.rows * (case.width + sum(out for out, _ in case.projections)))
+    rows = max(case.rows, 1)  # a norm's parameters are as large as one row
+    needed = 8 * COPIES * (weights + rows * (case.width + sum(out for out, _ in case.projections)))
     device = observation.given["input"].device
     if device.type == "cuda" and needed < torch.cuda.mem_get_info(device)[0]:
         return device

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from conformance.assessment import assess
+from conformance.files import write_text
 from conformance.report.junit import render_junit
-from conformance.report.output import save
 from conformance.report.page import render_page
 from conformance.results import Run
 
@@ -16,5 +16,5 @@ def write_reports(run: Run, folder: str | Path) -> None:
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     assessment = assess(run)
-    save(folder / "junit.xml", render_junit(run, assessment))
-    save(folder / "index.html", render_page(run, assessment, folder))
+    write_text(folder / "junit.xml", render_junit(run, assessment))
+    write_text(folder / "index.html", render_page(run, assessment, folder))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from conformance.errors import UsageError
+from conformance.files import open_regular
 from conformance.plain_data import Mismatch, from_plain
 
 FORMAT = 1
@@ -57,7 +58,8 @@ def read(shape: type[T], path: Path) -> T | None:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise Mismatch(f"larger than the limit of {MAX_BYTES >> 20} MiB")
-        data = json.loads(path.read_text(encoding="utf-8-sig"))
+        with open_regular(path) as file:
+            data = json.load(file)
         version = data.get("format") if isinstance(data, dict) else None
         if type(version) is not int:
             raise Mismatch("it has no format version")

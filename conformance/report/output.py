@@ -3,7 +3,6 @@
 import base64
 import functools
 import hashlib
-import os
 import re
 from pathlib import Path
 from typing import Any
@@ -75,13 +74,3 @@ def render(template: str, **values: Any) -> str:
             **values,
         )
     )
-
-
-def save(path: Path, text: str) -> None:
-    """What was at `path` stays there until the new file is complete."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_bytes(text.encode())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -3,12 +3,14 @@
 import contextlib
 import fcntl
 import os
+import shlex
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from conformance import results
 from conformance.errors import UsageError
+from conformance.files import open_regular
 from conformance.records import Record
 from conformance.results import Run
 
@@ -40,12 +42,12 @@ def claimed(folder: Path) -> Iterator[None]:
 
 def _replaceable(path: Path) -> bool:
     try:
-        with path.open("rb") as file:
+        with open_regular(path) as file:
             start = file.read(4096)
     except OSError as error:
         return isinstance(error, FileNotFoundError)
     if path.name == results.FILE_NAME:
-        return not start or start.startswith(b'{"format":')
+        return not start or results.is_results_file(path)
     return not start or b"layer-conformance" in start
 
 
@@ -81,7 +83,8 @@ def rescue(run: Run, failure: WriteFailed) -> UsageError:
             raise
     except OSError:
         return UsageError(f"{failure}; the records written so far are intact: make room, then use --resume")
-    return UsageError(f"{failure}; every finished record is in {spare}: continue with --resume --out {spare}")
+    advice = f"continue with --resume --out {shlex.quote(str(spare))}"
+    return UsageError(f"{failure}; every finished record is in {spare}: {advice}")
 
 
 def write_reports(run: Run, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """One run, from its settings to its folder."""
 
+import shlex
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -17,7 +18,7 @@ from conformance.runner.controller import run_phase
 from conformance.runner.hosts import Host, parse_hosts
 from conformance.runner.probe import Description, probe
 from conformance.runner.selection import select
-from conformance.runner.settings import Settings
+from conformance.runner.settings import MAX_SECONDS, MAX_WORKERS, Settings
 
 
 class Listener(Protocol):
@@ -53,7 +54,9 @@ def execute(
             for phase in phases:
                 run_phase(phase, settings, recorder.add, listener.warn)
         except KeyboardInterrupt:
-            listener.warn(f"interrupted; `conformance run --resume --out {out}` runs the rest")
+            listener.warn(
+                f"interrupted; `conformance run --resume --out {shlex.quote(str(out))}` runs the rest"
+            )
             run = results.read(out)  # the interrupt may have fallen between memory and the file
         except folder.WriteFailed as failure:
             raise folder.rescue(run, failure) from failure
@@ -64,10 +67,22 @@ def execute(
 def saved_settings(out: Path) -> Settings | None:
     """The settings of the run that --resume would continue."""
     earlier = _earlier_run(out)
+    if earlier is None:
+        return None
+    place = f"{out / results.FILE_NAME}, line 1"
     try:
-        return from_plain(Settings, earlier.header.options) if earlier else None
+        settings = from_plain(Settings, earlier.header.options)
     except Mismatch as error:
-        raise UsageError(f"{out / results.FILE_NAME}, line 1: options.{error}") from error
+        raise UsageError(f"{place}: options.{error}") from error
+    for name, valid in {
+        "level": settings.level in cases.LEVELS,
+        "shard": settings.shard is None or 1 <= settings.shard[0] <= settings.shard[1],
+        "workers": settings.workers is None or 1 <= settings.workers <= MAX_WORKERS,
+        "timeout": settings.timeout is None or 0 < settings.timeout <= MAX_SECONDS,
+    }.items():
+        if not valid:
+            raise UsageError(f"{place}: options.{name} is not a value that --{name} takes")
+    return settings
 
 
 def _earlier_run(out: Path) -> Run | None:

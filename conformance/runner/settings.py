@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 # The module that loads the subject and runs cases, in workers and probes.
 BACKEND = "conformance.runner.backend"
 
+MAX_WORKERS = 256
+MAX_SECONDS = 1e6
+
 
 @dataclass
 class Settings:

@@ -2,6 +2,7 @@
 
 import errno
 import resource
+import shlex
 import signal
 import tempfile
 from collections import Counter
@@ -125,11 +126,12 @@ def test_records_that_do_not_fit_are_saved_elsewhere(tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(results, "append", full)
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (temporary := tmp_path / "a b;c").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
     run = results.Run(results.Header(), [Record("Linear", "cpu", "pass")])
     with pytest.raises(folder.WriteFailed) as failure:
         folder.add(run.records[0], tmp_path / "out")
     message = str(folder.rescue(run, failure.value))
-    (spare,) = tmp_path.iterdir()
-    assert f"--resume --out {spare}" in message
+    (spare,) = temporary.iterdir()
+    assert shlex.split(message.partition("continue with")[2]) == ["--resume", "--out", str(spare)]
     assert results.read(spare) == run
