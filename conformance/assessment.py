@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from conformance.records import Record
 from conformance.results import BAD_OUTCOMES, RAISED, Expected, Header, Run, local_name
+from conformance.text import count
 
 _JUDGED = ("pass", "fail", "error", "known")
 
@@ -93,10 +94,6 @@ def repeat_command(header: Header, record: Record) -> str:
     if header.required and record.outcome == "fail" and RAISED in record.clauses:
         words += ["--require", ",".join(header.required)]
     return shlex.join([*words, "--out", "reports/repeat"])
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _coverage(run: Run) -> dict[str, Coverage]:

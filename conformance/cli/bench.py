@@ -11,10 +11,10 @@ import rich.table
 from rich.console import Console
 
 from conformance import results
-from conformance.cli.run import DEFAULT_OUT
-from conformance.cli.terminal import inert
+from conformance.cli import options
 from conformance.devices import parse_device
 from conformance.errors import UsageError
+from conformance.text import inert
 
 if TYPE_CHECKING:
     import torch
@@ -31,14 +31,7 @@ _PIPE_WIDTH = 170
 @click.option("--only", "parts", multiple=True, type=click.Choice(PARTS), help="This part; can be repeated.")
 @click.option("--device", metavar="cuda:N", help="The GPU to time. Default: the first, if there is one.")
 @click.option("--no-compile", is_flag=True, help="Leave out torch.compile, the slowest peer to set up.")
-@click.option(
-    "--out",
-    type=click.Path(path_type=Path),
-    default=DEFAULT_OUT,
-    show_default=True,
-    metavar="DIR",
-    help="Where to write.",
-)
+@options.out(options.DEFAULT_OUT)
 def command(parts: tuple[str, ...], device: str | None, no_compile: bool, out: Path) -> None:
     """Measure fastimpl, and write bench.json, which the report in the same folder shows.
 

@@ -5,11 +5,12 @@ from pathlib import Path
 import click
 
 from conformance import results
-from conformance.assessment import count, repeat_command
+from conformance.assessment import repeat_command
+from conformance.cli.terminal import say
 from conformance.errors import UsageError
 from conformance.files import open_regular, write_text
 from conformance.report.diff import Diff, compare, render_diff
-from conformance.report.output import printable
+from conformance.text import count
 
 _SHOWN = 10
 
@@ -26,10 +27,9 @@ def command(old: Path, new: Path, page: Path | None, everything: bool) -> None:
     longer checks something that OLD did.
     """
     diff = compare(results.read(old), results.read(new))
-    for line in _lines(diff, None if everything else _SHOWN):
-        click.echo(printable(line))
+    say(*_lines(diff, None if everything else _SHOWN))
     if page:
-        click.echo(f"Page: {_write_page(diff, page)}")
+        say(f"Page: {_write_page(diff, page)}")
     raise SystemExit(int(diff.regressed))
 
 

@@ -5,10 +5,10 @@ from pathlib import Path
 import click
 
 from conformance import results
-from conformance.assessment import count
 from conformance.draft import draft
 from conformance.errors import UsageError
 from conformance.files import write_text
+from conformance.text import count
 
 
 @click.command("expect")

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 import click
 
 from conformance import cases
-from conformance.assessment import count
-from conformance.cli.run import comma_list, positive_seconds
-from conformance.cli.terminal import inert
+from conformance.cli import options
+from conformance.cli.terminal import say
 from conformance.contract import CLAUSES
 from conformance.debug.shrink import action_at, symptom
 from conformance.devices import Device, parse_device
 from conformance.records import Record
+from conformance.text import count
 
 if TYPE_CHECKING:
     from conformance.debug.bench import Bench
@@ -26,29 +26,9 @@ MOST_STEPS = 16
 @click.command("explain")
 @click.argument("case")
 @click.argument("subject", default="fastimpl")
-@click.option(
-    "--devices",
-    multiple=True,
-    metavar="LIST",
-    callback=comma_list,
-    help="As for `run`. The first on which the case fails is used.",
-)
-@click.option(
-    "--out",
-    type=click.Path(path_type=Path),
-    default=Path("reports/explain"),
-    show_default=True,
-    metavar="DIR",
-    help="Where to write the script.",
-)
-@click.option(
-    "--timeout",
-    type=float,
-    default=300,
-    callback=positive_seconds,
-    metavar="SECONDS",
-    help="Per case. Default: 300.",
-)
+@options.comma_list("--devices", "As for `run`. The first on which the case fails is used.")
+@options.out(Path("reports/explain"), "Where to write the script.")
+@options.timeout("Per case. Default: 300.", default=300)
 @click.option("--pdb", is_flag=True, help="Stop in the debugger where the smallest case first goes wrong.")
 def command(case: str, subject: str, devices: list[str], out: Path, timeout: float, pdb: bool) -> None:
     """Shrink a failing CASE, say where and how it first goes wrong, and write a script that repeats it.
@@ -63,12 +43,12 @@ def command(case: str, subject: str, devices: list[str], out: Path, timeout: flo
         for device in bench.devices(named):
             record = bench.run(parsed, device, timeout)
             where = f"{subject} on {device.name}{' (simulated)' * device.simulated}"
-            _say(f"{parsed.id} with {where}: {record.outcome}")
+            say(f"{parsed.id} with {where}: {record.outcome}")
             if symptom(record):
                 smallest = _explain(record, bench, device, out, timeout)
                 break
             outcomes.append(record.outcome)
-            _say(*filter(None, [record.message]))
+            say(*filter(None, [record.message]))
         else:
             raise SystemExit(int("pass" not in outcomes))
     again = ["conformance", "run", subject, "--case", smallest.case, "--devices", device.name]
@@ -78,13 +58,8 @@ def command(case: str, subject: str, devices: list[str], out: Path, timeout: flo
     raise SystemExit(1)
 
 
-def _say(*lines: str) -> None:
-    for line in lines:
-        click.echo(inert(line))
-
-
 def _field(name: str, text: str) -> None:
-    _say(f"{name + ':':12}{textwrap.indent(text.rstrip(), ' ' * 12).lstrip()}")
+    say(f"{name + ':':12}{textwrap.indent(text.rstrip(), ' ' * 12).lstrip()}")
 
 
 def _explain(failure: Record, bench: "Bench", device: Device, out: Path, timeout: float) -> Record:
@@ -93,10 +68,10 @@ def _explain(failure: Record, bench: "Bench", device: Device, out: Path, timeout
     if failure.findings:
         first = failure.findings[0]
         action = action_at(failure, first.step)[1]
-        _say(f"It first goes wrong at step {first.step} ({action}), in {first.tensor}.")
+        say(f"It first goes wrong at step {first.step} ({action}), in {first.tensor}.")
     explanation = explain(failure, bench, device, timeout)
     record = explanation.record
-    _say("")
+    say("")
     effort = count(explanation.trials, "trial") if explanation.finished else "stopped for time"
     _field("Smallest", f"{record.case}  ({effort})")
     if record.findings:
@@ -125,7 +100,7 @@ def _describe(record: Record, stage: str) -> None:
     rows += [(f"{c.step} {c.action}", c.tensor, c.expected, c.observed + "  <--" * (not c.ok)) for c in lines]
     widths = [max(len(row[column]) for row in rows) for column in range(3)]
     table = ["  " + "  ".join(map(str.ljust, row, [*widths, 0])) for row in rows]
-    _say("", *[*table, ""] * bool(lines))
+    say("", *[*table, ""] * bool(lines))
 
 
 def _debug(record: Record, subject: str, device: Device) -> None:
@@ -134,6 +109,6 @@ def _debug(record: Record, subject: str, device: Device) -> None:
 
     case = cases.parse(record.case)
     if case.ranks or not record.findings:
-        _say("--pdb cannot stop in another process, or in one that has died. Start from the script.")
+        say("--pdb cannot stop in another process, or in one that has died. Start from the script.")
     else:
         debug(case, subjects.load(subject), device, record.findings[0])

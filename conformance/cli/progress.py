@@ -4,10 +4,10 @@ import time
 
 from rich import progress
 
-from conformance.assessment import count
-from conformance.cli.terminal import console, inert
+from conformance.cli.terminal import console
 from conformance.records import Record
 from conformance.results import BAD_OUTCOMES, Run
+from conformance.text import count, inert
 
 _SECONDS_BETWEEN_LINES = 15
 

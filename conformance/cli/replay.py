@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from conformance.cli.terminal import inert
+from conformance.cli.terminal import say
 from conformance.devices import Device, default_devices, parse_device, require_match, require_present
 from conformance.errors import UsageError
 
@@ -33,14 +33,10 @@ def command(file: Path, subject: str | None, devices: str | None) -> None:
     observation = capture.load(file)
     diverges = _judge_saved(observation)
     if subject is None:
-        _say("\nTo make the same call again, name a subject: conformance replay FILE SUBJECT")
+        say("\nTo make the same call again, name a subject: conformance replay FILE SUBJECT")
     else:
         diverges = _judge_subject(observation, subject, devices)
     raise SystemExit(int(diverges))
-
-
-def _say(text: str) -> None:
-    click.echo(inert(text))
 
 
 def _judge_saved(observation: "Observation") -> bool:
@@ -50,13 +46,13 @@ def _judge_saved(observation: "Observation") -> bool:
 
     context = observation.context
     shape = list(observation.given["input"].shape)
-    _say(f"Saved: {context.source} on {context.device}, {context.dtype}, input {shape}")
+    say(f"Saved: {context.source} on {context.device}, {context.dtype}, input {shape}")
     try:
         findings = judge(observation).findings
     except (Unfit, ValueError) as reason:  # the reference refuses what no layer could have been given
         raise UsageError(f"cannot judge the capture: {reason}") from reason
     divergence = Divergence(context.layer, context.step, context.phase, findings)
-    _say(str(divergence) if findings else "The saved results are within rounding of the reference.")
+    say(str(divergence) if findings else "The saved results are within rounding of the reference.")
     return bool(findings)
 
 
@@ -74,19 +70,19 @@ def _judge_subject(observation: "Observation", name: str, names: str | None) -> 
         require_present(device)
     diverges = False
     for device in devices:
-        _say(f"\nAgain: {name} on {device.name}{' (simulated)' * device.simulated}")
+        say(f"\nAgain: {name} on {device.name}{' (simulated)' * device.simulated}")
         try:
             (layer,) = run_again(observation, subject, device).layers.values()
         except Unsupported as error:
             raise UsageError(f"{name} cannot make this call: {error}") from error
         except Raised as error:
-            _say(f"It raised {error}")
+            say(f"It raised {error}")
             diverges = True
             continue
         if layer.verdict == "not judged":
             raise UsageError(f"the call on {name} was {layer}")
         if layer.divergence:
             layer.divergence.step = observation.context.step
-        _say(str(layer.divergence or layer))
+        say(str(layer.divergence or layer))
         diverges |= layer.divergence is not None
     return diverges

@@ -13,18 +13,10 @@ from click.core import ParameterSource
 
 from conformance.assessment import assess
 from conformance.cases import LEVELS
+from conformance.cli import options
 from conformance.cli.progress import Progress
 from conformance.cli.summary import print_summary
-from conformance.runner.settings import MAX_SECONDS, MAX_WORKERS, Settings
-
-DEFAULT_OUT = Path("reports/latest")
-
-
-def comma_list(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> list[str]:
-    names = [name.strip() for value in values for name in value.split(",") if name.strip()]
-    if values and not names:
-        raise click.BadParameter("the list is empty")
-    return names
+from conformance.runner.settings import MAX_WORKERS, Settings
 
 
 def _shard(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple[int, int] | None:
@@ -36,12 +28,6 @@ def _shard(ctx: click.Context, param: click.Parameter, value: str | None) -> tup
     return int(match[1]), int(match[2])
 
 
-def positive_seconds(ctx: click.Context, param: click.Parameter, value: float | None) -> float | None:
-    if value is not None and not 0 < value <= MAX_SECONDS:
-        raise click.BadParameter("give a positive number of seconds, up to a million")
-    return value
-
-
 @click.command("run")
 @click.argument("subject", default="fastimpl")
 @click.option(
@@ -51,32 +37,16 @@ def positive_seconds(ctx: click.Context, param: click.Parameter, value: float | 
 @click.option(
     "--case", "cases", multiple=True, metavar="ID", help="This case, whether or not a level holds it."
 )
-@click.option(
+@options.comma_list(
     "--devices",
-    multiple=True,
-    metavar="LIST",
-    callback=comma_list,
-    help="cuda:N, sim:sm_80, sim:sm_90a or cpu. Default: every visible GPU, else the simulator or the CPU.",
+    "cuda:N, sim:sm_80, sim:sm_90a or cpu. Default: every visible GPU, else the simulator or the CPU.",
 )
 @click.option("--each", is_flag=True, help="Run every case on every device, and compare their bits.")
 @click.option(
     "--expect", multiple=True, metavar="FILE", help="Known failures: a TOML file, or a shipped file's name."
 )
-@click.option(
-    "--require",
-    multiple=True,
-    metavar="LIST",
-    callback=comma_list,
-    help="Clauses or layers that must be supported.",
-)
-@click.option(
-    "--out",
-    type=click.Path(path_type=Path),
-    default=DEFAULT_OUT,
-    show_default=True,
-    metavar="DIR",
-    help="Where to write.",
-)
+@options.comma_list("--require", "Clauses or layers that must be supported.")
+@options.out(options.DEFAULT_OUT)
 @click.option("--resume", is_flag=True, help="Continue the run in --out, with its options.")
 @click.option("--shard", metavar="I/N", callback=_shard, help="Only the I-th of N parts, counted from 1.")
 @click.option("--host", "hosts", multiple=True, metavar="SPEC", help="ssh=HOST, socket=HOST:PORT or local.")
@@ -86,15 +56,9 @@ def positive_seconds(ctx: click.Context, param: click.Parameter, value: float | 
     metavar="N",
     help="Processes per host for the CPU and simulated devices.",
 )
-@click.option(
-    "--timeout",
-    type=float,
-    callback=positive_seconds,
-    metavar="SECONDS",
-    help="Per case. Default: 300, or 1800 at full.",
-)
+@options.timeout("Per case. Default: 300, or 1800 at full.")
 @click.pass_context
-def command(ctx: click.Context, out: Path, resume: bool, **options: Any) -> None:
+def command(ctx: click.Context, out: Path, resume: bool, **values: Any) -> None:
     """Check SUBJECT against the contract, and write index.html, junit.xml and results.jsonl.
 
     SUBJECT is fastimpl (the default), refimpl, transformer_engine, transformer_engine_cpu, torch_nn, an
@@ -102,11 +66,11 @@ def command(ctx: click.Context, out: Path, resume: bool, **options: Any) -> None
     """
     from conformance.runner.run import execute, saved_settings  # pytest is slow to import for --help
 
-    options |= {name: list(options[name]) for name in ("cases", "expect", "hosts")}
-    settings = Settings(**options)
+    values |= {name: list(values[name]) for name in ("cases", "expect", "hosts")}
+    settings = Settings(**values)
     if resume and (saved := saved_settings(out)):
         given = {
-            n: v for n, v in options.items() if ctx.get_parameter_source(n) is not ParameterSource.DEFAULT
+            n: v for n, v in values.items() if ctx.get_parameter_source(n) is not ParameterSource.DEFAULT
         }
         settings = dataclasses.replace(saved, **given)
     # A CI system that cancels a job sends SIGTERM. It gets a report too.

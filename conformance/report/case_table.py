@@ -10,8 +10,8 @@ from conformance.assessment import repeat_command
 from conformance.records import Record
 from conformance.report.causes import Cause, layer_of
 from conformance.report.matrix import JUDGED
-from conformance.report.output import printable
 from conformance.results import BAD_OUTCOMES, Run
+from conformance.text import excerpt, inert
 
 # Characters, before compression. With them the page's size has a limit whatever the subject prints.
 _MESSAGE_BUDGET = 2_500_000
@@ -34,14 +34,14 @@ def pack(run: Run, causes: list[Cause], evidence: Callable[[Record], str]) -> st
         shares = [(share, clause) for clause, share in record.checked.items() if share is not None]
         share, tightest = max(shares, default=(None, ""))
         shared = (
-            printable(record.case),
-            printable(record.device),
+            inert(record.case),
+            excerpt(record.device),
             outcome,
-            printable(layer_of(record)),
+            excerpt(layer_of(record)),
             tuple(sorted(record.checked)) if outcome in JUDGED else (),
             tuple(record.clauses),
             cause_of.get(id(record), ""),
-            printable(_message(record), limit),
+            excerpt(_message(record), limit),
             tightest,
             None if share is None else round(share, 3),
             details.get(id(record), ""),
@@ -55,7 +55,7 @@ def pack(run: Run, causes: list[Cause], evidence: Callable[[Record], str]) -> st
     data = {
         "pool": list(pool),
         "rows": rows,
-        "titles": {clause: printable(title.replace("`", "")) for clause, title in run.header.clauses.items()},
+        "titles": {clause: excerpt(title.replace("`", "")) for clause, title in run.header.clauses.items()},
         "simulated": sorted(
             {r.device for r in run.records if r.simulated}
             | {d.name for d in run.header.devices if d.simulated}

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from conformance.records import Finding, Record
-from conformance.report.output import first_line
 from conformance.results import BAD_OUTCOMES, Run
+from conformance.text import first_line
 
 _VERBS = {"error": "Raised an exception", "crash": "Crashed", "timeout": "Timed out", "fail": "Failed"}
 _NUMBER = re.compile(r"0x[0-9a-f]+|-?\d+(\.\d+)?(e[-+]?\d+)?")

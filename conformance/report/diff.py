@@ -6,9 +6,10 @@ from conformance.assessment import assess
 from conformance.records import Record
 from conformance.report.causes import Cause, group
 from conformance.report.matrix import JUDGED
-from conformance.report.output import first_line, percent, render
+from conformance.report.output import percent, render
 from conformance.report.page import MAX_CAUSES, evidence_renderer
 from conformance.results import BAD_OUTCOMES, Run
+from conformance.text import first_line
 
 LOST_MARGIN = 0.1  # the rise in the used share of a bound that is worth a line
 MAX_ROWS = 500  # of each table on the page

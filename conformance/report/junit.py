@@ -6,14 +6,14 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from conformance.assessment import Assessment, repeat_command
 from conformance.records import Record
 from conformance.report.causes import layer_of
-from conformance.report.output import first_line, printable
 from conformance.results import BAD_OUTCOMES, Run
+from conformance.text import excerpt, first_line, inert
 
 _TAGS = {"fail": "failure", "error": "error", "crash": "error", "timeout": "error"}
 
 
 def render_junit(run: Run, assessment: Assessment) -> str:
-    root = Element("testsuites", name=printable(f"layer-conformance: {run.header.subject}", 300))
+    root = Element("testsuites", name=excerpt(f"layer-conformance: {run.header.subject}", 300))
     by_device: dict[str, list[Record]] = defaultdict(list)
     for record in run.records:
         by_device[record.device].append(record)
@@ -28,7 +28,7 @@ def render_junit(run: Run, assessment: Assessment) -> str:
         suite = _suite(root, run, "the run as a whole")
         for problem in assessment.problems:
             case = SubElement(suite, "testcase", classname="run", name=first_line(problem, 300), time="0")
-            SubElement(case, "failure", message=printable(problem), type="problem")
+            SubElement(case, "failure", message=excerpt(problem), type="problem")
         _tally(suite)
     _tally(root)
     del root.attrib["skipped"]  # the schema has it on a suite only
@@ -38,19 +38,19 @@ def render_junit(run: Run, assessment: Assessment) -> str:
 
 def _suite(root: Element, run: Run, name: str) -> Element:
     header = run.header
-    suite = SubElement(root, "testsuite", name=printable(name))
+    suite = SubElement(root, "testsuite", name=excerpt(name))
     properties = SubElement(suite, "properties")
     for key, value in [("subject", header.subject), ("note", header.note), *header.versions.items()]:
         if value:
-            SubElement(properties, "property", name=printable(key), value=printable(value))
+            SubElement(properties, "property", name=excerpt(key), value=excerpt(value))
     return suite
 
 
 def _testcase(suite: Element, run: Run, record: Record, device: str) -> None:
     # CI systems identify a test by classname and name, so the device is part of them.
-    classname = printable(f"{device}.{layer_of(record)}")
+    classname = excerpt(f"{device}.{layer_of(record)}")
     case = SubElement(
-        suite, "testcase", classname=classname, name=printable(record.case), time=f"{record.seconds:.3f}"
+        suite, "testcase", classname=classname, name=inert(record.case), time=f"{record.seconds:.3f}"
     )
     if record.outcome == "pass":
         return
@@ -61,7 +61,7 @@ def _testcase(suite: Element, run: Run, record: Record, device: str) -> None:
     summary = first_line(lines[0] if lines else ", ".join(record.clauses) or record.outcome, 300)
     result = SubElement(case, _TAGS.get(record.outcome, "skipped"), message=summary, type=record.outcome)
     if record.outcome in BAD_OUTCOMES:
-        result.text = printable("\n".join([*lines, "", repeat_command(run.header, record)]), 8000)
+        result.text = excerpt("\n".join(lines), 8000) + inert(f"\n\n{repeat_command(run.header, record)}")
 
 
 def _tally(parent: Element) -> None:

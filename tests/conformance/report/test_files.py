@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from conformance.assessment import repeat_command
 from conformance.records import Record, WrongMap
 from conformance.report import write_reports
 from conformance.report.causes import group
@@ -132,3 +133,12 @@ def test_tensors_that_go_wrong_alike_are_one_cause():
         record.findings[0].pattern = "overwritten instead of added"
     (cause,) = group(make_run(records))
     assert cause.shared_options == ["delay-*", "fused"]
+
+
+def test_a_long_command_is_not_shortened(tmp_path):
+    case = "GroupedLinear:splits-" + "+".join(["16"] * 2048)
+    run = make_run([failing(case)])
+    command = repeat_command(run.header, run.records[0])
+    (failure,) = junit(run, tmp_path).iter("failure")
+    assert failure.text.endswith(command)
+    assert command in (tmp_path / "index.html").read_text(encoding="utf-8")
