@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from conformance.errors import UsageError
+from conformance.text import count
 
 if TYPE_CHECKING:
     from conformance.subjects import Subject
@@ -64,9 +65,24 @@ def require_match(subject: "Subject", device: Device) -> None:
         raise UsageError(f"{subject.name} runs only on the CPU: use --devices cpu")
 
 
-def require_present(device: Device) -> None:
-    """For a command that uses the device in its own process."""
+def gpu_model(device: Device) -> str:
+    """The GPU's name. This starts CUDA, and raises a UsageError if the GPU is absent or cannot be used."""
     import torch
 
-    if device.is_gpu and int(device.name.removeprefix("cuda:")) >= (count := torch.cuda.device_count()):
-        raise UsageError(f"there is no {device.name}: this machine shows {count} GPUs")
+    index, visible = int(device.name.removeprefix("cuda:")), torch.cuda.device_count()
+    if index >= visible:
+        raise UsageError(f"there is no {device.name}: torch sees {count(visible, 'GPU')}")
+    try:
+        return torch.cuda.get_device_name(index)
+    except RuntimeError as error:  # torch also counts GPUs whose driver is too old for it
+        raise UsageError(f"cannot use {device.name}: {error}") from error
+
+
+def choose_devices(subject: "Subject", named: list[Device]) -> list[Device]:
+    """The named devices, or else the default ones. Raises a UsageError if the subject cannot use one."""
+    chosen = named or default_devices(subject)
+    for device in chosen:
+        if device.is_gpu:
+            gpu_model(device)
+        require_match(subject, device)
+    return chosen

@@ -12,7 +12,7 @@ from rich.console import Console
 
 from conformance import results
 from conformance.cli import options
-from conformance.devices import parse_device
+from conformance.devices import gpu_model, parse_device
 from conformance.errors import UsageError
 from conformance.text import inert
 
@@ -39,16 +39,15 @@ def command(parts: tuple[str, ...], device: str | None, no_compile: bool, out: P
     compiler's, the simulator's counts, and the host's cost. The exit status is 1 if a kernel gives a wrong
     result or misses a figure that needs no timing. A missed timing is only shown.
     """
-    import torch
-
     from conformance.bench import tables
     from conformance.runner import folder, smoke
 
     gpu = _gpu(device)
     if gpu is None and parts and set(parts) <= set(_TIMED_ON_GPU):
         raise UsageError(f"--only {parts[0]} times kernels, which needs a GPU")
-    smoke.require_kernels(parse_device(str(gpu or "sim:sm_90a")))
-    bench = tables.Bench([], torch.cuda.get_device_name(gpu) if gpu else "no GPU: no kernel was timed")
+    where = parse_device(str(gpu or "sim:sm_90a"))
+    bench = tables.Bench([], gpu_model(where) if gpu else "no GPU: no kernel was timed")
+    smoke.require_kernels(where)
     console = Console(
         markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _PIPE_WIDTH
     )
@@ -75,8 +74,6 @@ def _gpu(name: str | None) -> "torch.device | None":
         return torch.device("cuda", 0) if torch.cuda.is_available() else None
     if not parse_device(name).is_gpu:
         raise UsageError(f"--device must be a GPU, not {name}: the simulator says nothing about time")
-    if int(name.removeprefix("cuda:")) >= torch.cuda.device_count():
-        raise UsageError(f"there is no {name}: {torch.cuda.device_count()} GPUs are visible")
     return torch.device(name)
 
 

@@ -3,7 +3,6 @@
 import os
 import platform
 import sys
-from collections.abc import Callable
 
 import click
 
@@ -39,28 +38,29 @@ def command() -> None:
 def _devices() -> bool:
     import torch
 
-    from conformance.runner.smoke import require_kernels
     from fastimpl import cache
 
     _line("kernel cache", str(cache.root()))
-    gpus = {f"cuda:{i}": torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())}
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if not gpus:
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
         why = "" if hidden is None else f" (CUDA_VISIBLE_DEVICES is {hidden!r})"
         _line("GPUs", f"none visible{why}" if torch.version.cuda else "none: this torch is a CPU build")
-    simulated = dict.fromkeys(devices.SIMULATED, "the simulator, on the CPU")
-    works = {name: _try(name, about, require_kernels) for name, about in (gpus | simulated).items()}
+    works = {name: _runs_a_kernel(devices.parse_device(name)) for name in (*gpus, *devices.SIMULATED)}
     _line("cpu", "for refimpl and other plain PyTorch subjects")
-    return all(works[name] for name in gpus or simulated)
+    return all(works[name] for name in gpus or devices.SIMULATED)
 
 
-def _try(name: str, about: str, check: Callable[[devices.Device], None]) -> bool:
+def _runs_a_kernel(device: devices.Device) -> bool:
+    from conformance.runner.smoke import require_kernels
+
     try:
-        check(devices.parse_device(name))
+        about = devices.gpu_model(device) if device.is_gpu else "the simulator, on the CPU"
+        require_kernels(device)
     except UsageError as error:
-        _line(name, str(error), ok=False)
+        _line(device.name, str(error), ok=False)
         return False
-    _line(name, f"{about}; ran a kernel")
+    _line(device.name, f"{about}; ran a kernel")
     return True
 
 

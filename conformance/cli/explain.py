@@ -109,6 +109,6 @@ def _debug(record: Record, subject: str, device: Device) -> None:
 
     case = cases.parse(record.case)
     if case.ranks or not record.findings:
-        say("--pdb cannot stop in another process, or in one that has died. Start from the script.")
+        say("--pdb cannot stop in another process, or at a step that is not known. Start from the script.")
     else:
         debug(case, subjects.load(subject), device, record.findings[0])

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 
 import click
 
+from conformance.cli import options
 from conformance.cli.terminal import say
-from conformance.devices import Device, default_devices, parse_device, require_match, require_present
+from conformance.devices import choose_devices, parse_device
 from conformance.errors import UsageError
 
 if TYPE_CHECKING:
@@ -16,10 +17,8 @@ if TYPE_CHECKING:
 @click.command("replay")
 @click.argument("file", type=click.Path(path_type=Path))
 @click.argument("subject", required=False)
-@click.option(
-    "--devices", metavar="LIST", help="Where SUBJECT runs, as for `run`. Default: the first of its own."
-)
-def command(file: Path, subject: str | None, devices: str | None) -> None:
+@options.comma_list("--devices", "Where SUBJECT runs, as for `run`. Default: the first of its own.")
+def command(file: Path, subject: str | None, devices: list[str]) -> None:
     """Judge a divergence that shadow mode saved. It needs no GPU.
 
     Alone, this runs the reference on the saved inputs and judges the saved results. With SUBJECT, it also
@@ -28,7 +27,7 @@ def command(file: Path, subject: str | None, devices: str | None) -> None:
     """
     from conformance.debug import capture
 
-    if devices is not None and subject is None:
+    if devices and subject is None:
         raise UsageError("--devices says where SUBJECT runs, so name a subject")
     observation = capture.load(file)
     diverges = _judge_saved(observation)
@@ -56,20 +55,15 @@ def _judge_saved(observation: "Observation") -> bool:
     return bool(findings)
 
 
-def _judge_subject(observation: "Observation", name: str, names: str | None) -> bool:
+def _judge_subject(observation: "Observation", name: str, names: list[str]) -> bool:
     from conformance import subjects
     from conformance.debug.replay import run_again
     from conformance.engine.signals import Raised, Unsupported
 
     subject = subjects.load(name)
-    devices: list[Device] = default_devices(subject)[:1]
-    if names is not None:
-        devices = [parse_device(word.strip()) for word in names.split(",")]
-    for device in devices:
-        require_match(subject, device)
-        require_present(device)
+    devices = choose_devices(subject, [parse_device(word) for word in names])
     diverges = False
-    for device in devices:
+    for device in devices if names else devices[:1]:
         say(f"\nAgain: {name} on {device.name}{' (simulated)' * device.simulated}")
         try:
             (layer,) = run_again(observation, subject, device).layers.values()

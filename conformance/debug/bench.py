@@ -4,6 +4,7 @@ import multiprocessing
 import pickle
 import signal
 import traceback
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -11,11 +12,12 @@ from conformance import subjects
 from conformance.cases.case import Case
 from conformance.debug import script
 from conformance.debug.script_probes import Inexpressible
-from conformance.devices import Device, default_devices, require_match, require_present
+from conformance.devices import Device, choose_devices
 from conformance.engine import run_case
 from conformance.errors import UsageError
 from conformance.records import Outcome, Record
 from conformance.runner import process
+from conformance.runner.backend import is_fit_after
 
 START_SECONDS = 600  # for importing the subject
 
@@ -25,13 +27,18 @@ class Bench:
         self.subject = subjects.load(subject)
 
     def devices(self, named: list[Device]) -> list[Device]:
-        for device in named:
-            require_match(self.subject, device)
-            require_present(device)
-        return named or default_devices(self.subject)
+        return choose_devices(self.subject, named)
 
     def run(self, case: Case, device: Device, seconds: float) -> Record:
         return run_case(case, self.subject, device)
+
+    def run_and_check(self, case: Case, device: Device) -> tuple[Record, bool]:
+        """Returns the record, and whether this process is fit for another case."""
+        try:
+            record = run_case(case, self.subject, device)
+        except Exception as error:
+            return replace(process.error_record(case.id, device.name, error), layer=case.layer), False
+        return record, is_fit_after(record, device)
 
     def scripts(self, record: Record, device: Device, seconds: float) -> list[script.Script]:
         """The better one first."""
@@ -60,11 +67,11 @@ class IsolatedBench(Bench):
 
     def run(self, case: Case, device: Device, seconds: float) -> Record:
         try:
-            record = self._ask("run", seconds, case, device, seconds)
+            record, fit = self._ask("run_and_check", seconds, case, device)
         except _Died as death:
             return Record(case.id, device.name, death.outcome, layer=case.layer, message=str(death))
-        if device.is_gpu and record.outcome == "error" and "CUDA" in record.message.upper():
-            self.close()  # a device fault spoils every later launch of that process
+        if not fit:
+            self.close()
         return record
 
     def scripts(self, record: Record, device: Device, seconds: float) -> list[script.Script]:

@@ -30,7 +30,7 @@ class Explanation:
     record: Record  # of the smallest case
     trials: int
     finished: bool  # whether the search ran out of ideas, and not of time
-    stage: str  # empty after a crash or a timeout
+    stage: str  # empty where the step is not known, as after a crash
 
 
 def explain(failure: Record, bench: Bench, device: Device, timeout: float) -> Explanation:

@@ -100,7 +100,7 @@ class LayerSpec:
             shapes[slot.name] = shape if self.has_gemm else self.shape
         return shapes
 
-    def build(self, namespace: Any, dtype: torch.dtype, device: str) -> Any:
+    def build(self, namespace: Any, dtype: torch.dtype, **extra: Any) -> Any:
         """The layer from `namespace`, given only the options that differ from their defaults."""
         sizes: list[Any] = [self.width, self.out]
         if not self.has_gemm:
@@ -114,8 +114,10 @@ class LayerSpec:
             options["parameters_split"] = self.pieces
         if self.single_grouped_weight or self.single_grouped_bias:
             options["use_grouped_tensor"] = True
+        if dtype != torch.get_default_dtype():
+            options["params_dtype"] = dtype
         sizes = [self.experts] * (self.kind in GROUPED) + sizes
-        return getattr(namespace, self.kind)(*sizes, **options, params_dtype=dtype, device=device)
+        return getattr(namespace, self.kind)(*sizes, **options, **extra)
 
     def objection(self) -> str | None:
         """Why no layer can be like this."""

@@ -168,7 +168,7 @@ class LiveOperands:
         spec = replace(self.spec, shape=[self.case.width], pieces={}, checkpoint=False)
         spec = replace(spec, single_grouped_weight=grouped, single_grouped_bias=grouped and spec.bias)
         spec = replace(spec, fuse_wgrad_accumulation=False, delay_wgrad_compute=False)
-        layer = spec.build(refimpl, dtype, "meta")
+        layer = spec.build(refimpl, dtype, device="meta")
         leaves = {"input": self._input.to(dtype).detach().requires_grad_(backward)}
         for slot in slots(replace(self.case, single="both" if grouped else "off")):
             leaves[slot.whole] = nn.Parameter(self._wholes[slot.whole][slot.index].to(dtype), backward)

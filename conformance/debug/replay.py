@@ -1,5 +1,6 @@
 """Makes a captured call again, on a subject that the user has named."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from conformance.debug.shadow_report import ShadowReport
 from conformance.devices import Device
 from conformance.engine import fp8_regions
 from conformance.engine.books import FLAG
+from conformance.engine.construction import rejected_keyword
 from conformance.engine.floats import DTYPES
 from conformance.engine.fp8_state import ROLES
 from conformance.engine.memory import dirty_allocator
@@ -22,7 +24,8 @@ from conformance.subjects import Subject
 def run_again(observation: Observation, subject: Subject, device: Device) -> ShadowReport:
     """Raises `Unsupported` if the subject lacks the layer, and `Raised` if it raises."""
     device.activate()
-    with subject.context(), blame_subject(), dirty_allocator():
+    current = torch.cuda.device(device.torch_device) if device.is_gpu else nullcontext()
+    with current, subject.context(), blame_subject(), dirty_allocator():
         layer = _rebuild(observation, subject, device.torch_device)
         if "scaling_fwd" in observation.given:
             _restore_scales(layer, observation, subject, device.torch_device)
@@ -36,8 +39,14 @@ def _rebuild(observation: Observation, subject: Subject, device: str) -> Any:
     if not hasattr(subject.module, spec.kind):
         raise Unsupported(f"it has no {spec.kind}")
     names = list(spec.parameter_shapes())
+    dtype = given[names[0] if names else "input"].dtype
     try:
-        layer = spec.build(subject.module, given[names[0] if names else "input"].dtype, device)
+        try:
+            layer = spec.build(subject.module, dtype, device=device)
+        except TypeError as error:
+            if rejected_keyword(error) != "device":
+                raise
+            layer = spec.build(subject.module, dtype).to(device)
     except TypeError as error:
         raise Unsupported(f"its {spec.kind} rejects an option: {error}") from error
     for name in names:

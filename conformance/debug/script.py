@@ -62,7 +62,7 @@ def standalone(record: Record, subject: Subject, device: Device) -> Script:
     tensors: dict[str, Tensor] = {}
     steps = Steps(case, tensors, _takes_device(subject, case))
     finding = record.findings[0] if record.findings else None
-    if finding is None:  # the process died or hung, at a step that is not known
+    if finding is None:  # a crash, a hang or a GPU's fault, at a step that is not known
         probe, count = Probe('"no crash"'), None
     elif finding.step > len(program(case)):
         probe, count = probe_for_check(steps, finding)
@@ -144,6 +144,7 @@ def _settings(device: Device) -> str:
         arch = device.name.removeprefix("sim:")
         lines.append(f'os.environ["FASTIMPL_SIM_ARCH"] = "{arch}"  # kernels on CPU tensors are simulated')
     if device.is_gpu:
+        lines.append("torch.cuda.set_device(DEVICE)")
         lines += [
             f"torch.backends.cuda.matmul.allow_{n}_reduced_precision_reduction = False"
             for n in ("fp16", "bf16")
@@ -204,7 +205,7 @@ def _main(subject: Subject) -> list[str]:
 
 def _heading(record: Record) -> str:
     """Only the suite's own words go here. A subject's text could end the docstring."""
-    summary = f"The process ends with a {record.outcome}."
+    summary = f"Its outcome is {record.outcome}, at a step that is not known."
     if record.findings:
         first = record.findings[0]
         step = f"step {first.step} ({action_at(record, first.step)[1]})"

@@ -56,7 +56,7 @@ class Steps:
         self._depth -= bool(wanted)
 
     def given(self, name: str, values: Tensor, dtype: torch.dtype | None = None) -> str:
-        self.tensors[name] = values.detach().double().clone()
+        self.tensors[name] = values.detach().to("cpu", torch.float64, copy=True)
         return f'given("{name}")' if dtype in (None, self.data.dtype) else f'given("{name}", {dtype})'
 
     def books(self, label: str) -> Books:

@@ -55,6 +55,8 @@ def symptom(record: Record) -> tuple[str, ...] | None:
     """What two cases have in common if they fail in the same way. None if the case does not fail."""
     if record.outcome in ("crash", "timeout"):
         return (record.outcome,)
+    if record.outcome == "error" and not record.findings:  # it surfaced late, at a step that is not known
+        return record.outcome, record.message.partition(":")[0]
     if record.outcome not in ("fail", "error") or not record.findings:
         return None
     first = record.findings[0]

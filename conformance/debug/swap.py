@@ -120,7 +120,7 @@ def _become_reference(module: Any) -> None:
         raise Unfit("FSDP has changed its class")
     dtype = next((parameter.dtype for parameter in module.parameters()), torch.float32)
     try:
-        twin = spec.build(refimpl, dtype, "meta")
+        twin = spec.build(refimpl, dtype, device="meta")
     except (TypeError, ValueError) as error:
         raise Unfit(str(error)) from error
     cls = _TORCH_TWINS[spec.kind] if base else type(twin)

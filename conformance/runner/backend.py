@@ -1,4 +1,4 @@
-"""The runner's only door to torch and the subject. It is imported by probes and workers alone."""
+"""The part of the runner that imports torch and the subject. The controlling process never loads it."""
 
 import gc
 import math
@@ -12,7 +12,6 @@ import torch
 
 from conformance import cases, devices, subjects
 from conformance.engine import run_case
-from conformance.errors import UsageError
 from conformance.records import Record
 from conformance.results import RAISED, DeviceInfo
 from conformance.runner.probe import Description
@@ -30,10 +29,8 @@ _POISON = re.compile(
 
 def describe(name: str, device_names: list[str]) -> Description:
     subject = subjects.load(name)
-    chosen = [devices.parse_device(device) for device in device_names] or devices.default_devices(subject)
+    chosen = devices.choose_devices(subject, [devices.parse_device(device) for device in device_names])
     infos = [_describe_device(device) for device in chosen]
-    for device in chosen:
-        devices.require_match(subject, device)
     if name == "fastimpl":
         require_kernels(chosen[0])
     versions = {"python": platform.python_version(), "torch": str(torch.__version__), **installed()}
@@ -47,12 +44,7 @@ def describe(name: str, device_names: list[str]) -> Description:
 def _describe_device(device: devices.Device) -> DeviceInfo:
     if device.simulated:
         return DeviceInfo(device.name, True, f"simulated {device.name.removeprefix('sim:')}")
-    if not device.is_gpu:
-        return DeviceInfo(device.name, False, _processor())
-    index, visible = int(device.name.partition(":")[2]), torch.cuda.device_count()
-    if index >= visible:
-        raise UsageError(f"there is no device {device.name}: torch sees {visible or 'no'} GPUs")
-    return DeviceInfo(device.name, False, torch.cuda.get_device_name(index))
+    return DeviceInfo(device.name, False, devices.gpu_model(device) if device.is_gpu else _processor())
 
 
 def _processor() -> str:
@@ -91,9 +83,7 @@ class Bench:
         record = run_case(case, self._subject, device)
         if record.outcome == "unsupported":
             record.checked = self._clauses_of(case, device) if self._trace_clauses else {}
-        if device.is_gpu and not _synchronize(record):
-            return record, False
-        return record, not (RAISED in record.clauses and _POISON.search(record.message))
+        return record, is_fit_after(record, device)
 
     def _clauses_of(self, case: cases.Case, device: devices.Device) -> dict[str, float | None]:
         """What the case checks in a subject that supports it."""
@@ -101,13 +91,14 @@ class Bench:
         return run_case(case, subjects.load("refimpl"), where).checked
 
 
-def _synchronize(record: Record) -> bool:
-    """Charges a fault that surfaces late to the case that caused it, and not to the next."""
+def is_fit_after(record: Record, device: devices.Device) -> bool:
+    """Whether this process can run another case. A GPU's fault that surfaces only now is put in `record`."""
     try:
-        torch.cuda.synchronize()
+        if device.is_gpu:
+            torch.cuda.synchronize(device.torch_device)
     except RuntimeError as error:
         if record.outcome != "error":
             record.outcome, record.message = "error", f"{type(error).__name__}: {error}"
             record.clauses = list(dict.fromkeys([*record.clauses, RAISED]))
         return False
-    return True
+    return not (RAISED in record.clauses and _POISON.search(record.message))

@@ -8,9 +8,13 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from typing import Any
 
 import psutil
+
+from conformance.records import Record
+from conformance.results import RAISED
 
 _OUTPUT_BYTES = 1 << 16
 
@@ -43,6 +47,12 @@ def forget_output() -> None:
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
         os.ftruncate(2, 0)
+
+
+def error_record(case: str, device: str, error: BaseException) -> Record:
+    """For an exception outside the subject's own calls, which is where a GPU reports a kernel's fault."""
+    stack = "".join(traceback.format_exception(error, limit=-8))
+    return Record(case, device, "error", [RAISED], message=f"{type(error).__name__}: {error}\n{stack}")
 
 
 def reap(pid: int, log: str, state: str) -> tuple[int | None, str]:

@@ -12,7 +12,7 @@ import pytest
 
 from conformance.plain_data import from_plain, to_plain
 from conformance.records import Record
-from conformance.results import RAISED, local_name
+from conformance.results import local_name
 from conformance.runner import process
 
 
@@ -109,5 +109,4 @@ class Worker:
         try:
             return self.bench.run(case, _enter(device))
         except BaseException as error:
-            message = f"{type(error).__name__}: {error}\n{traceback.format_exc(-8)}"
-            return Record(case, device, "error", [RAISED], message=message), False
+            return process.error_record(case, device, error), False

@@ -121,7 +121,7 @@ def test_require_fails_the_unsupported_cases_of_a_layer_or_a_clause(folder):
     [
         (["no_such_module"], "No module named 'no_such_module'"),
         (["dies.py"], "died of SIGSEGV"),
-        (["refimpl", "--devices", "cuda:99"], "there is no device cuda:99"),
+        (["refimpl", "--devices", "cuda:99"], "there is no cuda:99"),
     ],
 )
 def test_a_subject_or_device_that_is_not_there_is_one_line(tmp_path, words, cause):

@@ -15,7 +15,9 @@ import conformance
 import refimpl
 from conformance.cli import main
 from conformance.debug import capture
+from conformance.debug.layer_spec import LayerSpec
 from conformance.debug.live_judge import judge
+from conformance.debug.observation import Context, Observation
 from conformance.errors import UsageError
 from tests.conformance.debug import planted
 
@@ -103,6 +105,7 @@ def test_a_capture_never_replaces_a_file_and_a_failure_to_save_is_a_warning(tmp_
         (lambda m, c, t: m.pop("kind"), "not a capture"),
         (lambda m, c, t: c["spec"].update(kind="os.system"), "spec.kind"),
         (lambda m, c, t: c.update(splits=[2**40]), "does not fit [1099511627776, 16]"),
+        (lambda m, c, t: c["spec"].update(shape=[2**62] * 300), "context.spec: it has too many dimensions"),
         (lambda m, c, t: t.pop("given/weight"), "given/weight is missing"),
         (
             lambda m, c, t: t.update({"given/bias": torch.zeros(16, dtype=torch.int8)}),
@@ -115,11 +118,29 @@ def test_a_bad_capture_is_refused_with_its_cause(saved, edit, cause):
     assert (status, cause in output, output.count("\n")) == (2, True, 1), output
 
 
+def test_a_vast_layer_with_no_rows_is_refused_before_memory_is_taken(tmp_path):
+    empty = torch.zeros(0, 2**50)
+    context = Context("norm", "", LayerSpec("RMSNorm", [2**50], affine=False), "forward", 1, "fp32", [0])
+    status, output = replay(capture.save(Observation(context, {"input": empty}, {"output": empty}), tmp_path))
+    assert (status, "GiB of memory" in output, output.count("\n")) == (2, True, 2), output
+
+
+def test_replay_builds_a_layer_that_takes_no_device(tmp_path):
+    layer = planted.LastRow(4, 4, device="cpu")
+    with conformance.shadow(layer, out=tmp_path) as report:
+        layer(torch.ones(6, 4))
+    subject = tmp_path / "plain.py"
+    subject.write_text("import torch\ndef Linear(width, out):\n    return torch.nn.Linear(width, out)\n")
+    status, output = replay(report.first.capture, subject, "--devices", "cpu")
+    assert status == 0, output
+
+
 def test_bad_arguments(saved, tmp_path):
     torch.save({"a": 1}, tmp_path / "pickle.pt")
     for arguments, cause in [
         ([tmp_path / "pickle.pt"], "not a readable safetensors file"),
-        ([tmp_path], "no such file"),
+        ([tmp_path / "absent"], "No such file"),
+        ([tmp_path], "not a regular file"),
         ([saved, "--devices", "cpu"], "name a subject"),
         ([saved, "refimpl", "--devices", "cuda:999"], "there is no cuda:999"),
         ([saved, "torch_nn"], "rejects an option"),

@@ -211,6 +211,38 @@ def test_the_command_survives_a_subject_that_crashes_or_hangs(deed, timeout, wor
     assert len(list(tmp_path.glob("repro_*.py"))) == 1
 
 
+# A kernel's fault is raised by a later call, which is usually one of the suite's own.
+LATE_FAULT = """
+import refimpl
+from conformance.engine.values import Values
+
+def faulted(*_):
+    raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+class Linear(refimpl.Linear):
+    def forward(self, inp):
+        if self.in_features > 1:
+            Values.judge = faulted
+        return super().forward(inp)
+"""
+
+
+def test_a_device_fault_that_surfaces_late_is_shrunk_in_fresh_processes(tmp_path):
+    (tmp_path / "late.py").write_text(LATE_FAULT)
+    status, output = invoke("Linear:rows-1:width-2:out-1", tmp_path / "late.py", "--out", tmp_path)
+    assert (status, "illegal memory access" in output) == (1, True), output
+    assert "Smallest:   Linear:rows-1:width-2:out-1 " in output, (
+        "width 1 passes, unless its process is spoilt"
+    )
+
+
+def test_a_script_makes_its_gpu_the_current_one():
+    text = scripts.assemble(
+        failing(parse("Linear")), subjects.load("refimpl"), Device("cuda:1"), [], {}, True
+    )
+    assert 'DEVICE = torch.device("cuda:1")\ntorch.cuda.set_device(DEVICE)' in text
+
+
 def test_a_passing_case_and_bad_arguments(tmp_path):
     assert invoke("RMSNorm", "refimpl", "--out", tmp_path) == (0, "RMSNorm with refimpl on cpu: pass\n")
     assert not list(tmp_path.iterdir())

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import sys
 import weakref
 from contextlib import nullcontext
 from functools import partial
@@ -141,6 +142,25 @@ def test_a_backward_that_writes_over_what_it_was_given(victim):
     with warns("MEM-1"), shadow(layer) as report:
         layer(torch.randn(2, 4)).backward(torch.randn(2, 4))
     assert [finding.tensor for finding in report.first.findings] == [victim]
+
+
+class Tf32Linear(nn.Linear):
+    def forward(self, x):
+        def cut(tensor):
+            return (tensor.detach().view(torch.int32) & -(1 << 13)).view(torch.float32)
+
+        return F.linear(cut(x), cut(self.weight))
+
+
+def test_tf32_is_a_bug_unless_the_layers_module_declares_it(monkeypatch):
+    torch.manual_seed(0)
+    layer, x = Tf32Linear(8, 8, bias=False), torch.randn(4, 8)
+    with warns("diverges"), shadow(layer):
+        layer(x)
+    monkeypatch.setattr(sys.modules[__name__], "CONFORMANCE", {"tf32": True}, raising=False)
+    with shadow(layer) as report:
+        layer(x)
+    assert report.ok
 
 
 def test_statistics_see_what_the_worst_case_bound_cannot():
