@@ -116,16 +116,6 @@ def read(path: str | Path) -> Run:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
 
 
-def is_results_file(path: Path) -> bool:
-    """Whether it begins with a header of any version."""
-    try:
-        with open_regular(path) as file:
-            data = json.loads(next(_lines(file, path), (0, b""))[1])
-    except (OSError, ValueError, RecursionError, UsageError):
-        return False
-    return isinstance(data, dict) and "format" in data
-
-
 def _read(file: IO[bytes], path: Path) -> Run:
     run = None
     for number, line in _lines(file, path):

@@ -33,7 +33,7 @@ def command(runs: tuple[Path, ...], out: Path | None) -> None:
     is_input = (target / results.FILE_NAME).resolve() in [file.resolve() for file in files]
     if is_input and len(files) > 1:
         raise UsageError(f"merging into {target} would replace one of the runs; choose another --out")
-    with folder.claimed(target):
+    with folder.claimed(target, folder.REPORT_FILES if is_input else folder.RUN_FILES):
         if not is_input:
             if len(files) == 1 and not out and (target / results.FILE_NAME).exists():
                 raise UsageError(f"{target} holds another run's report; choose a folder with --out")

@@ -3,9 +3,10 @@
 import contextlib
 import fcntl
 import os
+import re
 import shlex
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from conformance import results
@@ -15,10 +16,11 @@ from conformance.records import Record
 from conformance.results import Run
 
 REPORT_FILES = ("index.html", "junit.xml")
+RUN_FILES = (results.FILE_NAME, *REPORT_FILES)
 
 
 @contextlib.contextmanager
-def claimed(folder: Path) -> Iterator[None]:
+def claimed(folder: Path, replaces: Sequence[str] = RUN_FILES) -> Iterator[None]:
     """Makes the folder and keeps other runs out of it. The lock is on the folder, and leaves no file."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -32,7 +34,7 @@ def claimed(folder: Path) -> Iterator[None]:
             raise UsageError(f"another run is writing to {folder}; choose another --out") from None
         except OSError:
             pass  # some network file systems cannot lock a folder
-        for name in (results.FILE_NAME, *REPORT_FILES):
+        for name in replaces:
             if not _replaceable(folder / name):
                 raise UsageError(f"{folder / name} is not from a run; move it, or choose another --out")
         yield
@@ -47,7 +49,7 @@ def _replaceable(path: Path) -> bool:
     except OSError as error:
         return isinstance(error, FileNotFoundError)
     if path.name == results.FILE_NAME:
-        return not start or results.is_results_file(path)
+        return not start or bool(re.match(rb'{"format":\d', start))
     return not start or b"layer-conformance" in start
 
 

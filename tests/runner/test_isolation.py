@@ -49,10 +49,11 @@ def test_a_rerun_replaces_its_own_files_and_no_others(tmp_path):
 
 @pytest.mark.parametrize("name", ["index.html", "junit.xml", "results.jsonl"])
 def test_a_file_of_the_user_with_one_of_our_names_is_refused(tmp_path, name):
-    (tmp_path / name).write_text("mine")
+    mine = '{"format":"mine"}'
+    (tmp_path / name).write_text(mine)
     with pytest.raises(UsageError, match=f"{name} is not from a run"), folder.claimed(tmp_path):
         pass
-    assert (tmp_path / name).read_text() == "mine"
+    assert (tmp_path / name).read_text() == mine
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path):
