@@ -2,13 +2,12 @@
 
 import shlex
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from conformance.records import Record
-from conformance.results import BAD_OUTCOMES, RAISED, Expected, Header, Run, local_name
+from conformance.results import BAD_OUTCOMES, JUDGED, RAISED, Expected, Header, Run, local_name
 from conformance.text import count
-
-_JUDGED = ("pass", "fail", "error", "known")
 
 
 @dataclass
@@ -59,7 +58,7 @@ class Assessment:
             return "does not conform"
         if self.unfinished:
             return "incomplete"
-        if not any(self.outcomes[outcome] for outcome in _JUDGED):
+        if not any(self.outcomes[outcome] for outcome in JUDGED):
             return "nothing was checked"
         if self.problems:
             return "not accepted"
@@ -74,7 +73,7 @@ def assess(run: Run) -> Assessment:
     unfinished = run.unfinished()
     result = Assessment(
         outcomes=Counter(record.outcome for record in run.records),
-        coverage=_coverage(run),
+        coverage=coverage_of(run, run.records),
         unfinished=unfinished,
         disagreements=_disagreements(run),
         # The cases that an entry needs may be among those that have not run.
@@ -96,14 +95,15 @@ def repeat_command(header: Header, record: Record) -> str:
     return shlex.join([*words, "--out", "reports/repeat"])
 
 
-def _coverage(run: Run) -> dict[str, Coverage]:
+def coverage_of(run: Run, records: Iterable[Record]) -> dict[str, Coverage]:
+    """What some of a run's records say of each clause, in the contract's order."""
     coverage = defaultdict(Coverage, {clause: Coverage() for clause in run.header.clauses})
-    for record in run.records:
+    for record in records:
         unexpected = [] if record.outcome == "known" else run.unexpected(record)
         for clause in record.clauses:
             coverage[clause].broken += clause in unexpected
             coverage[clause].known += clause not in unexpected
-        if record.outcome not in _JUDGED:
+        if record.outcome not in JUDGED:
             continue
         for clause, used in record.checked.items():
             if clause not in record.clauses:
@@ -145,7 +145,7 @@ def _stale(run: Run) -> list[Expected]:
         return any(
             entry.clause in r.checked or (r.outcome == "pass" and (entry.exact or entry.clause == RAISED))
             for r in records
-            if r.outcome in _JUDGED
+            if r.outcome in JUDGED
         )
 
     return [entry for entry in run.header.expectations if is_stale(entry)]
@@ -162,7 +162,7 @@ def _problems(run: Run, result: Assessment) -> list[str]:
         problems.append(f"No record for {count(len(result.unfinished), 'planned case')}.")
     elif run.cut_short:
         problems.append("The results file is cut short.")
-    if not result.failures and not any(result.outcomes[outcome] for outcome in _JUDGED):
+    if not result.failures and not any(result.outcomes[outcome] for outcome in JUDGED):
         problems.append("Nothing was checked.")
         if header.level == "quick" and run.records and not header.selection:
             problems[-1] += " If the subject is a sharding wrapper, its cases begin at --level standard."
@@ -171,7 +171,7 @@ def _problems(run: Run, result: Assessment) -> list[str]:
         problems.append(f"The merged runs lack {count(absent, 'shard')}.")
     if not absent:
         met = {clause for clause, coverage in result.coverage.items() if coverage.checked}
-        met |= {record.layer for record in run.records if record.outcome in _JUDGED}
+        met |= {record.layer for record in run.records if record.outcome in JUDGED}
         problems += [
             f"{name} is required, but no case checked it." for name in header.required if name not in met
         ]

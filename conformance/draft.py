@@ -9,7 +9,7 @@ from typing import Any
 from conformance import cases
 from conformance.expectations import FORMAT
 from conformance.records import Record
-from conformance.results import RAISED, Run, local_name
+from conformance.results import JUDGED, RAISED, Run, local_name
 
 # A rule that needs more conditions than this describes the sample, not the fault.
 _MAX_CONDITIONS = 4
@@ -28,7 +28,7 @@ def draft(run: Run) -> tuple[str, int]:
     """Returns the TOML text and the number of its entries."""
     by_layer: dict[str, list[_Sample]] = defaultdict(list)
     for record in sorted(run.records, key=lambda record: (record.size, record.case, record.device)):
-        if record.outcome in ("pass", "fail", "error", "known"):
+        if record.outcome in JUDGED:
             case = cases.parse(record.case)
             conditions = frozenset([*case.options().items(), (_DEVICE, local_name(record.device))])
             by_layer[case.layer].append(_Sample(record, conditions))

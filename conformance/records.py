@@ -63,3 +63,7 @@ class Record:
     size: int = 0  # orders cases from simple to complex
     seconds: float = 0.0
     expected: list[str] = field(default_factory=list)  # the entries of --expect that select this case
+
+    def simplicity(self) -> tuple[int, int, str, str]:
+        """A sort key that puts the smallest case first."""
+        return self.size, len(self.case), self.case, self.device

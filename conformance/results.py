@@ -19,6 +19,7 @@ MAX_FILE_BYTES = 1 << 30
 MAX_LINE_BYTES = 1 << 27  # the header lists every planned item
 
 BAD_OUTCOMES = ("fail", "error", "crash", "timeout")
+JUDGED = ("pass", "fail", "error", "known")  # the outcomes of a case whose clauses were looked at
 RAISED = "RUN-1"  # the clause that an exception breaks
 _RECORD_KEYS = ("case", "device", "outcome", "clauses")
 
@@ -31,17 +32,12 @@ class DeviceInfo:
     simulated: bool = False
     kind: str = ""  # the model; devices of one kind owe each other the same bits
 
-    @property
-    def local_name(self) -> str:
-        """The name that `--devices` takes."""
-        return local_name(self.name)
-
 
 @dataclass
 class Expected:
     """An entry of an expectations file. A record lists the names of the entries that select it."""
 
-    name: str  # "known.toml, entry 3"
+    name: str  # "known.toml, line 3"
     clause: str
     reason: str
     exact: bool = False  # it names whole case ids
@@ -81,6 +77,11 @@ class Run:
         done = {(record.case, record.device) for record in self.records}
         return [item for item in self.header.planned if item not in done]
 
+    def simulated_devices(self) -> set[str]:
+        """Those that the header or a record marks as simulated."""
+        declared = {device.name for device in self.header.devices if device.simulated}
+        return declared | {record.device for record in self.records if record.simulated}
+
     def excuses(self, record: Record) -> list[Expected]:
         """The expectations that cover a clause which `record` breaks."""
         return [
@@ -96,6 +97,7 @@ class Run:
 
 
 def local_name(device: str) -> str:
+    """The name that `--devices` takes."""
     return device.partition("@")[0].partition("#")[0]
 
 

@@ -26,7 +26,6 @@ class Verdict:
     not_concluded: list[str] = field(default_factory=list)  # what could not be judged, and why
     notes: list[str] = field(default_factory=list)
     used: dict[str, float] = field(default_factory=dict)  # by tensor, the largest share of a limit
-    kind: Literal["statistical"] = "statistical"
 
     @property
     def conforms(self) -> bool:

@@ -11,11 +11,11 @@ import click
 from conformance.errors import UsageError
 from conformance.versions import VERSION
 
-# name: (module that defines the click command `command`, or "module:attribute"; its line in --help)
+# name: (the module that defines the click command `command`, its line in --help)
 # A command raises UsageError for status 2, and SystemExit for any other status but 0.
 COMMANDS = {
     "run": ("conformance.cli.run", "Check a subject against the contract."),
-    "list": ("conformance.cli.listing", "List the cases of a level, or the clauses."),
+    "list": ("conformance.cli.listing", "List a level's cases, the clauses, or the options of a case."),
     "report": ("conformance.cli.report", "Summarise a run, or merge several, and write the report."),
     "diff": ("conformance.cli.diff", "Say what changed between two runs."),
     "explain": ("conformance.cli.explain", "Shrink a failing case, and say where and how it goes wrong."),
@@ -34,8 +34,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        module, _, attribute = COMMANDS[cmd_name][0].partition(":")
-        return getattr(importlib.import_module(module), attribute or "command")
+        return importlib.import_module(COMMANDS[cmd_name][0]).command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

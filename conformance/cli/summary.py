@@ -19,7 +19,7 @@ _MESSAGE_LINES = 8
 _WITHOUT_CLAUSE = {"crash": "The worker died", "timeout": "The case did not end in time"}
 
 
-def print_summary(run: Run, assessment: Assessment, page: Path | None) -> None:
+def print_summary(run: Run, assessment: Assessment, page: Path) -> None:
     out = console()
     _coverage(out, assessment)
     _list(out, "Not checked", assessment.not_checked)
@@ -27,8 +27,7 @@ def print_summary(run: Run, assessment: Assessment, page: Path | None) -> None:
     _failures(out, run)
     _list(out, "Problems", assessment.problems, "bold red")
     _verdict(out, run, assessment)
-    if page:
-        out.print(inert(f"Report: {page}"))
+    out.print(inert(f"Report: {page}"))
 
 
 def _list(out: Console, title: str, lines: list[str], style: str = "bold") -> None:
@@ -69,9 +68,7 @@ def _failures(out: Console, run: Run) -> None:
                 groups[key].append(record)
     for key, records in sorted(groups.items(), key=lambda group: (-len(group[1]), group[0])):
         title = run.header.clauses.get(key) or _WITHOUT_CLAUSE.get(key, "")
-        smallest = min(
-            records, key=lambda record: (record.size, len(record.case), record.case, record.device)
-        )
+        smallest = min(records, key=Record.simplicity)
         places = ", ".join(sorted({record.layer for record in records if record.layer}))
         devices = ", ".join(sorted({record.device for record in records}))
         out.print(inert(f"\n{key}  {title}"), style="bold red")

@@ -9,8 +9,7 @@ from typing import Any
 from conformance.assessment import repeat_command
 from conformance.records import Record
 from conformance.report.causes import Cause, layer_of
-from conformance.report.matrix import JUDGED
-from conformance.results import BAD_OUTCOMES, Run
+from conformance.results import BAD_OUTCOMES, JUDGED, Run
 from conformance.text import excerpt, inert
 
 # Characters, before compression. With them the page's size has a limit whatever the subject prints.
@@ -56,10 +55,7 @@ def pack(run: Run, causes: list[Cause], evidence: Callable[[Record], str]) -> st
         "pool": list(pool),
         "rows": rows,
         "titles": {clause: excerpt(title.replace("`", "")) for clause, title in run.header.clauses.items()},
-        "simulated": sorted(
-            {r.device for r in run.records if r.simulated}
-            | {d.name for d in run.header.devices if d.simulated}
-        ),
+        "simulated": sorted(run.simulated_devices()),
         "command": repeat_command(run.header, Record("%CASE%", "%DEVICE%", "pass")),
     }
     text = json.dumps(data, separators=(",", ":"))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from conformance.records import Finding, Record
-from conformance.results import BAD_OUTCOMES, Run
+from conformance.results import BAD_OUTCOMES, RAISED, Run
 from conformance.text import first_line
 
 _VERBS = {"error": "Raised an exception", "crash": "Crashed", "timeout": "Timed out", "fail": "Failed"}
@@ -46,7 +46,7 @@ class Cause:
 
     @property
     def symptom(self) -> str:
-        if self.finding is None or (self.clause == "RUN-1" and self.smallest.message):
+        if self.finding is None or (self.clause == RAISED and self.smallest.message):
             return first_line(self.smallest.message)
         return first_line(f"{self.finding.tensor}: {self.finding.pattern or self.finding.message}")
 
@@ -88,7 +88,7 @@ def group(run: Run, records: Iterable[Record] | None = None) -> list[Cause]:
     # Different tensors that break one clause, and look alike in doing so, are one bug too.
     alike: dict[Key, Key] = {}
     for key in sorted(groups):
-        finding = _first_finding(run, min(groups[key], key=_simplicity))
+        finding = _first_finding(run, min(groups[key], key=Record.simplicity))
         if finding and finding.pattern:
             first = alike.setdefault((*key[:2], _NUMBER.sub("#", finding.pattern)), key)
             if first != key:
@@ -97,13 +97,9 @@ def group(run: Run, records: Iterable[Record] | None = None) -> list[Cause]:
     return sorted(causes, key=lambda cause: (cause.known, -len(cause.records), cause.key))
 
 
-def _simplicity(record: Record) -> tuple[int, int, str, str]:
-    return record.size, len(record.case), record.case, record.device
-
-
 def _cause(run: Run, key: Key, records: list[Record]) -> Cause:
     known, clause, _ = key
-    records.sort(key=_simplicity)
+    records.sort(key=Record.simplicity)
     excuses = (entry for record in records for entry in run.excuses(record)) if known else ()
     return Cause(
         key,
@@ -127,7 +123,7 @@ def _first_finding(run: Run, record: Record) -> Finding | None:
 def _key(run: Run, record: Record) -> Key:
     known, finding = record.outcome == "known", _first_finding(run, record)
     clause = finding.clause if finding else next(iter(_charged(run, record)), "")
-    if finding and not (clause == "RUN-1" and record.message):
+    if finding and not (clause == RAISED and record.message):
         return known, clause, _role(finding.tensor)
     gist = _BRACKETED.sub("#", _NUMBER.sub("#", _PLACE.sub("", first_line(record.message, 400))))
     return known, clause, f"{record.outcome} {gist[:120]}"

@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from conformance.assessment import assess
 from conformance.records import Record
 from conformance.report.causes import Cause, group
-from conformance.report.matrix import JUDGED
 from conformance.report.output import percent, render
 from conformance.report.page import MAX_CAUSES, evidence_renderer
-from conformance.results import BAD_OUTCOMES, Run
+from conformance.results import BAD_OUTCOMES, JUDGED, RAISED, Run
 from conformance.text import first_line
 
 LOST_MARGIN = 0.1  # the rise in the used share of a bound that is worth a line
@@ -125,7 +124,7 @@ def _compare_records(diff: Diff, before: Record, after: Record) -> None:
         diff.new_failures.append(transition)
         return
     # An exception ends a case early, so the clauses after it are neither mended nor dropped.
-    finished = after.outcome == "pass" or (after.outcome in JUDGED and "RUN-1" not in after.clauses)
+    finished = after.outcome == "pass" or (after.outcome in JUDGED and RAISED not in after.clauses)
     dropped = before.checked.keys() - after.checked.keys()
     if finished and dropped:
         diff.unchecked.append(Change(after, f"no longer checks {', '.join(sorted(dropped))}"))

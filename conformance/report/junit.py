@@ -17,9 +17,9 @@ def render_junit(run: Run, assessment: Assessment) -> str:
     by_device: dict[str, list[Record]] = defaultdict(list)
     for record in run.records:
         by_device[record.device].append(record)
-    simulated = {device.name for device in run.header.devices if device.simulated}
+    simulated = run.simulated_devices()
     for device, records in sorted(by_device.items()):
-        label = f"{device} (simulated)" if device in simulated or records[0].simulated else device
+        label = f"{device} (simulated)" if device in simulated else device
         suite = _suite(root, run, label)
         for record in sorted(records, key=lambda record: record.case):
             _testcase(suite, run, record, label)

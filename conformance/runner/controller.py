@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +52,9 @@ def run_phase(
     arguments += [f"-pno:{name}" for name in _UNWANTED_PLUGINS.split()]
     arguments += [f"--px={host.gateway}" for host in {slot.host for slot in phase.slots} if host.name]
     arguments += [f"--tx={slot.host.worker_spec}//slot={number}" for number, slot in enumerate(phase.slots)]
-    with _environment(PYTEST_ENVIRONMENT):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in PYTEST_ENVIRONMENT.items():
+            patch.setenv(name, value)
         status = pytest.main(arguments, plugins=[controller])
     if isinstance(controller.stopped_by, (*LOST, execnet.HostNotFound)):
         raise UsageError(f"cannot start a worker: {gist(controller.stopped_by)}; --resume runs the rest")
@@ -60,18 +62,6 @@ def run_phase(
         raise controller.stopped_by
     if status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
         raise UsageError(f"pytest could not run the cases (its exit status was {int(status)})")
-
-
-@contextlib.contextmanager
-def _environment(values: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del os.environ[name]
-        os.environ.update(before)
 
 
 class Controller:
@@ -156,7 +146,7 @@ class Controller:
         if worker.running is None:
             self._failed_starts[worker.slot] += 1
         elif not ending.host_lost and worker.overdue in (None, worker.running):
-            self._settle(node, worker.running, self._obituary(worker, ending))
+            self._settle(node, worker.running, self._record_of_death(worker, ending))
         self._scheduler.release(node)
         if ending.host_lost:
             spec.via = None  # xdist insists on a replacement, so it gets an idle one here
@@ -169,7 +159,7 @@ class Controller:
         elif self._failed_starts[worker.slot] > _FAILED_STARTS:
             raise UsageError(f"workers cannot start; the last {ending.cause}: {ending.last_words}")
 
-    def _obituary(self, worker: _Worker, ending: Ending) -> Record:
+    def _record_of_death(self, worker: _Worker, ending: Ending) -> Record:
         if worker.overdue is None:
             record = Record("", "", "crash", message=f"the worker {ending.cause}")
         else:
