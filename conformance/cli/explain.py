@@ -18,7 +18,7 @@ from conformance.records import Record
 from conformance.text import count
 
 if TYPE_CHECKING:
-    from conformance.debug.bench import Bench
+    from conformance.debug.case_runner import CaseRunner
 
 MOST_STEPS = 16
 
@@ -36,16 +36,16 @@ def command(case: str, subject: str, devices: list[str], out: Path, timeout: flo
     The exit status is 0 if CASE passes on SUBJECT, and 1 if it fails or is not checked.
     """
     parsed, named = cases.parse(case), [parse_device(name) for name in devices]
-    from conformance.debug.bench import IsolatedBench
+    from conformance.debug.case_runner import IsolatedCaseRunner
 
-    with contextlib.closing(IsolatedBench(subject)) as bench:
+    with contextlib.closing(IsolatedCaseRunner(subject)) as runner:
         outcomes = []
-        for device in bench.devices(named):
-            record = bench.run(parsed, device, timeout)
+        for device in runner.devices(named):
+            record = runner.run(parsed, device, timeout)
             where = f"{subject} on {device.name}{' (simulated)' * device.simulated}"
             say(f"{parsed.id} with {where}: {record.outcome}")
             if symptom(record):
-                smallest = _explain(record, bench, device, out, timeout)
+                smallest = _explain(record, runner, device, out, timeout)
                 break
             outcomes.append(record.outcome)
             say(*filter(None, [record.message]))
@@ -62,14 +62,14 @@ def _field(name: str, text: str) -> None:
     say(f"{name + ':':12}{textwrap.indent(text.rstrip(), ' ' * 12).lstrip()}")
 
 
-def _explain(failure: Record, bench: "Bench", device: Device, out: Path, timeout: float) -> Record:
+def _explain(failure: Record, runner: "CaseRunner", device: Device, out: Path, timeout: float) -> Record:
     from conformance.debug.explain import choose, explain, save
 
     if failure.findings:
         first = failure.findings[0]
         action = action_at(failure, first.step)[1]
         say(f"It first goes wrong at step {first.step} ({action}), in {first.tensor}.")
-    explanation = explain(failure, bench, device, timeout)
+    explanation = explain(failure, runner, device, timeout)
     record = explanation.record
     say("")
     effort = count(explanation.trials, "trial") if explanation.finished else "stopped for time"
@@ -78,7 +78,7 @@ def _explain(failure: Record, bench: "Bench", device: Device, out: Path, timeout
         _describe(record, explanation.stage)
     else:
         _field(record.outcome.capitalize(), record.message)
-    script, confirmed = choose(bench.scripts(record, device, timeout), record)
+    script, confirmed = choose(runner.scripts(record, device, timeout), record)
     notes = ["it fails in a new process" if confirmed else "it was not seen to fail in a new process"]
     notes += ["it needs the suite to set the case up"] * (not script.standalone)
     _field("Script", f"{save(script, record, out)}  ({'; '.join(notes)})")

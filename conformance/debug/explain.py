@@ -13,7 +13,7 @@ import torch
 
 import refimpl
 from conformance.cases.case import Case
-from conformance.debug.bench import Bench
+from conformance.debug.case_runner import CaseRunner
 from conformance.debug.script import REFERENCE_RAN, Script
 from conformance.debug.shrink import Shrinker
 from conformance.debug.stage import stage_of
@@ -33,12 +33,12 @@ class Explanation:
     stage: str  # empty where the step is not known, as after a crash
 
 
-def explain(failure: Record, bench: Bench, device: Device, timeout: float) -> Explanation:
+def explain(failure: Record, runner: CaseRunner, device: Device, timeout: float) -> Explanation:
     # Smaller cases are quicker, though they may need kernels that are not compiled yet.
     seconds = min(timeout, SHRINK_SECONDS + 2 * failure.seconds)
 
     def run(case: Case) -> Record:
-        return bench.run(case, device, seconds)
+        return runner.run(case, device, seconds)
 
     shrinker = Shrinker(failure, run, time.monotonic() + SHRINK_SECONDS)
     record = shrinker.shrink()

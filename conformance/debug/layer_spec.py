@@ -1,16 +1,14 @@
-"""Recognises a model's layers, and describes each as plain data from which its twin can be built."""
+"""A layer as plain data, from which the same layer can be built in any implementation."""
 
 import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
 
-from conformance.cases.case import FUSED_NORM_LAYERS, GEMM_LAYERS, GROUPED, LAYERS, MLP, OPTIONS, Case
+from conformance.cases.case import FUSED_NORM_LAYERS, GEMM_LAYERS, GROUPED, MLP, OPTIONS, Case
 from conformance.cases.parameters import Role, Slot, whole_shapes
 
-TORCH_LAYERS = (nn.Linear, nn.LayerNorm, nn.RMSNorm)
 MAX_DIMENSIONS = 64  # torch's own limit for a reduction
 Kind = Literal["Linear", "LayerNormLinear", "LayerNormMLP", "GroupedLinear", "LayerNorm", "RMSNorm"]
 
@@ -107,7 +105,7 @@ class LayerSpec:
             sizes = [self.width if len(self.shape) == 1 else self.shape]
         options = {
             name: getattr(self, name)
-            for name in _KEYWORDS[self.kind]
+            for name in KEYWORDS[self.kind]
             if getattr(self, name) != getattr(_DEFAULTS, name)
         }
         if self.pieces:
@@ -126,7 +124,7 @@ class LayerSpec:
             return "its sizes must be positive"
         if len(self.shape) > MAX_DIMENSIONS:
             return "it has too many dimensions"
-        allowed = {*_KEYWORDS[self.kind], *_STRUCTURE[self.kind], "kind", "shape"}
+        allowed = {*KEYWORDS[self.kind], *_STRUCTURE[self.kind], "kind", "shape"}
         for name, value in vars(self).items():
             if name not in allowed and value != getattr(_DEFAULTS, name):
                 return f"{self.kind} has no option {name}"
@@ -151,7 +149,7 @@ _NORM = ["eps", "zero_centered_gamma"]
 _GEMM = ["bias", "return_bias", "fuse_wgrad_accumulation", "delay_wgrad_compute"]
 _FUSED = [*_GEMM, *_NORM, "normalization", "return_layernorm_output"]
 # The fields that are constructor keywords, and the other fields that apply.
-_KEYWORDS = {
+KEYWORDS = {
     "Linear": [*_GEMM, "save_original_input"],
     "LayerNormLinear": _FUSED,
     "LayerNormMLP": [*_FUSED, "activation", "activation_params", "checkpoint"],
@@ -167,79 +165,3 @@ _STRUCTURE = {
     "LayerNorm": ["affine", "bias"],
     "RMSNorm": ["affine"],
 }
-
-
-def kind_of_layer(module: nn.Module) -> Any:
-    """Which of the six layers `module` claims to be, by its own class name or a base's; or None."""
-    return next((cls.__name__ for cls in type(module).__mro__ if cls.__name__ in LAYERS), None)
-
-
-def describe(module: Any) -> LayerSpec:
-    """Reads the attributes that torch.nn and Transformer Engine give their layers. Raises `Unfit`."""
-    kind = kind_of_layer(module)
-    if getattr(module, "tp_size", 1) > 1 and (
-        getattr(module, "parallel_mode", None) or getattr(module, "set_parallel_mode", False)
-    ):
-        raise Unfit("it is tensor-parallel")
-    try:
-        spec = _describe_gemm(kind, module) if kind in GEMM_LAYERS else _describe_norm(kind, module)
-    except (AttributeError, TypeError, ValueError) as error:
-        raise Unfit(f"its attributes are not those of a {kind}: {error}") from error
-    if reason := spec.objection():
-        raise Unfit(reason)
-    shapes = spec.parameter_shapes()
-    for name, _ in module.named_parameters():
-        if name not in shapes:
-            raise Unfit(f"a {kind} has no parameter {name}")
-    for name, shape in shapes.items():
-        found = getattr(module, name, None)
-        if not isinstance(found, Tensor) or list(found.shape) != shape:
-            raise Unfit(f"its {name} is not a tensor of shape {shape}")
-        if type(found) not in (Tensor, nn.Parameter):
-            raise Unfit(f"its {name} is a {type(found).__name__}")
-    return spec
-
-
-def _describe_norm(kind: Kind, module: Any) -> LayerSpec:
-    affine = module.weight is not None
-    eps = module.eps
-    if eps is None:  # torch.nn.RMSNorm then takes that of the dtype in which it computes
-        eps = torch.finfo(torch.float32).eps
-    return LayerSpec(
-        kind,
-        list(module.weight.shape if affine else module.normalized_shape),
-        bias=kind == "RMSNorm" or getattr(module, "bias", None) is not None,
-        eps=float(eps),
-        zero_centered_gamma=bool(getattr(module, "zero_centered_gamma", False)),
-        affine=affine,
-    )
-
-
-def _describe_gemm(kind: Kind, module: Any) -> LayerSpec:
-    spec = LayerSpec(kind, [])
-    for name in _KEYWORDS[kind]:
-        default = getattr(spec, name)
-        if name != "bias" and (value := getattr(module, name, None)) is not None:
-            setattr(spec, name, type(default)(value))
-    if kind in FUSED_NORM_LAYERS:
-        spec.eps = float(module.eps)
-    if hasattr(module, "wgrad_store"):  # Transformer Engine
-        spec.delay_wgrad_compute = bool(module.wgrad_store.delay_wgrad_compute())
-    if kind in MLP:
-        width, spec.out = module.fc2_weight.shape
-        biases = ["fc1_bias"]
-    elif kind in GROUPED:
-        spec.experts = module.num_gemms
-        spec.out, width = (module.weight if spec.single_grouped_weight else module.weight0).shape[-2:]
-        biases = ["bias", "bias0"]
-    else:
-        names = getattr(module, "weight_names", ["weight"])
-        shapes = [getattr(module, name).shape for name in names]
-        spec.out, width = sum(rows for rows, _ in shapes), shapes[0][1]
-        if names != ["weight"]:
-            spec.pieces = {n.removesuffix("_weight"): s[0] for n, s in zip(names, shapes, strict=True)}
-        biases = [names[0].removesuffix("weight") + "bias"]
-    spec.shape = [width]
-    spec.bias = any(isinstance(bias := getattr(module, n, None), Tensor) and bias.numel() for n in biases)
-    spec.single_grouped_bias &= spec.bias
-    return spec

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from conformance.cases.case import GROUPED, MLP
 from conformance.debug import live_fp8, taps
-from conformance.debug.layer_spec import TORCH_LAYERS, Unfit, describe
+from conformance.debug.layer_spec import Unfit
 from conformance.debug.observation import Breach, Context, Handoff, Observation
+from conformance.debug.recognition import TORCH_LAYERS, describe
 from conformance.engine.books import FLAG
 from conformance.engine.floats import DTYPES, same_bits
 

@@ -18,8 +18,8 @@ from conformance.debug.live_call import LiveCall, arguments_of, fingerprint
 from conformance.debug.live_judge import judge
 from conformance.debug.mistakes import Mistakes
 from conformance.debug.observation import Observation
+from conformance.debug.recognition import select
 from conformance.debug.shadow_report import Divergence, LayerReport, ShadowReport
-from conformance.debug.swap import select
 from conformance.errors import UsageError
 
 MOST_CAPTURES = 4

@@ -5,14 +5,14 @@ that an optimizer, a wrapper or a second parent holds, are still good.
 """
 
 import warnings
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import refimpl
-from conformance.debug.layer_spec import TORCH_LAYERS, Unfit, describe, kind_of_layer
+from conformance.debug.layer_spec import Unfit
+from conformance.debug.recognition import TORCH_LAYERS, describe, select
 from refimpl.norm import normalize
 from refimpl.precision import widen
 from refimpl.recording import Note
@@ -92,23 +92,6 @@ def from_reference(model: nn.Module) -> list[str]:
             _become(module, cls, attributes | kept)
             restored.append(name)
     return restored
-
-
-def select(model: nn.Module, layers: str | list[str] | None) -> dict[str, nn.Module]:
-    """The layers of `model` whose name, or a parent's, matches a pattern."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    found = {name: module for name, module in model.named_modules() if kind_of_layer(module)}
-    if layers is None:
-        return found
-    chosen = set()
-    for pattern in [layers] if isinstance(layers, str) else layers:
-        matches = {name for name in found if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
-        if not matches:
-            some = ", ".join(list(found)[:8]) or "none"
-            raise ValueError(f"no supported layer matches {pattern!r}; the model's begin with: {some}")
-        chosen |= matches
-    return {name: module for name, module in found.items() if name in chosen}
 
 
 def _become_reference(module: Any) -> None:

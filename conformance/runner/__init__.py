@@ -5,6 +5,6 @@ The controlling process never imports torch or the subject. `run.execute` is the
     probe       asks a short-lived process on each host about the subject and the devices
     planning    picks the cases, gives each a device, and lays out the workers
     controller  the plugin that starts, watches and replaces workers; `scheduler` feeds them
-    worker      the plugin inside a worker; `backend` is its only door to torch
+    worker      the plugin inside a worker; only its `backend` imports torch
     folder      the output folder
 """

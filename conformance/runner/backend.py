@@ -62,8 +62,8 @@ def _cpu_workers() -> int:
     return max(1, min(cores, psutil.virtual_memory().available // _BYTES_PER_WORKER, _MAX_CPU_WORKERS))
 
 
-class Bench:
-    """A loaded subject, on which a worker runs case after case."""
+class LoadedSubject:
+    """What a worker runs case after case on."""
 
     def __init__(self, subject: str, device: str, trace_clauses: bool) -> None:
         torch.set_num_threads(1)

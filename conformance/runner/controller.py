@@ -18,7 +18,8 @@ from conformance.errors import UsageError
 from conformance.plain_data import from_plain, to_plain
 from conformance.records import Record
 from conformance.runner import settings as defaults
-from conformance.runner.hosts import LOST, PYTEST_ENVIRONMENT, Ending, Process, gist
+from conformance.runner.handle import LOST, Ending, Process, gist
+from conformance.runner.hosts import PYTEST_ENVIRONMENT
 from conformance.runner.planning import Phase, Slot
 from conformance.runner.scheduler import DeviceScheduling
 from conformance.runner.settings import Settings

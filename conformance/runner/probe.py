@@ -10,7 +10,8 @@ from conformance.errors import UsageError
 from conformance.plain_data import from_plain
 from conformance.results import DeviceInfo
 from conformance.runner import settings as defaults
-from conformance.runner.hosts import LOST, Host, Process, gist
+from conformance.runner.handle import LOST, Process, gist
+from conformance.runner.hosts import Host
 from conformance.runner.settings import Settings
 
 _DESCRIBE = """

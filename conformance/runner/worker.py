@@ -64,7 +64,7 @@ def pytest_configure(config: pytest.Config) -> None:
 class Worker:
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.bench: Any = None
+        self.subject: Any = None
         # CUDA reads this once, when it starts, and nothing here has imported torch yet.
         os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus(job.gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))
 
@@ -83,7 +83,9 @@ class Worker:
     def _load(self) -> None:
         try:
             backend = importlib.import_module(self.job.backend)
-            self.bench = backend.Bench(self.job.subject, _enter(self.job.device), self.job.trace_clauses)
+            self.subject = backend.LoadedSubject(
+                self.job.subject, _enter(self.job.device), self.job.trace_clauses
+            )
         except BaseException:
             # The controller treats every failure to start alike: it reads the output and tries again.
             traceback.print_exc()
@@ -107,6 +109,6 @@ class Worker:
 
     def _run(self, case: str, device: str) -> tuple[Record, bool]:
         try:
-            return self.bench.run(case, _enter(device))
+            return self.subject.run(case, _enter(device))
         except BaseException as error:
             return process.error_record(case, device, error), False

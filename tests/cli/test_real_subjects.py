@@ -62,9 +62,9 @@ def test_a_hang_is_a_timeout(folder):
 
 def test_the_first_case_of_a_worker_does_not_pay_for_torchs_lazy_imports():
     code = (
-        "import sys; from conformance.runner.backend import Bench\n"
-        "bench = Bench('torch_nn', 'cpu', False); before = set(sys.modules)\n"
-        "assert bench.run('Linear', 'cpu')[0].outcome == 'pass'\n"
+        "import sys; from conformance.runner.backend import LoadedSubject\n"
+        "subject = LoadedSubject('torch_nn', 'cpu', False); before = set(sys.modules)\n"
+        "assert subject.run('Linear', 'cpu')[0].outcome == 'pass'\n"
         "assert not (late := [name for name in set(sys.modules) - before if 'sympy' in name]), late"
     )
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)

@@ -28,7 +28,7 @@ def describe(name, devices):
     return Description("", script.get("claims", []), infos, {"stand-in": script.get("version", "1")}, 2)
 
 
-class Bench:
+class LoadedSubject:
     def __init__(self, subject, device, trace_clauses):
         self.script = json.loads(Path(subject).read_text())
         self.visible = os.environ["CUDA_VISIBLE_DEVICES"]

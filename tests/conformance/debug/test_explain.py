@@ -14,7 +14,7 @@ from conformance.cases import parse, plan
 from conformance.cases.program import program
 from conformance.cli import main
 from conformance.debug import script as scripts
-from conformance.debug.bench import Bench
+from conformance.debug.case_runner import CaseRunner
 from conformance.debug.explain import choose, explain, save
 from conformance.debug.inspection import inspect_case
 from conformance.debug.script_probes import Probe, expression
@@ -96,15 +96,15 @@ def test_shrinking_neither_changes_the_failure_nor_invents_a_pattern():
 def test_a_fault_is_explained_and_its_script_tells_it_from_correct_layers(
     fault, case, tensor, stage, pattern, tmp_path
 ):
-    bench = Bench(f"fault:{fault}")
-    explanation = explain(bench.run(parse(case), CPU, 60), bench, CPU, 60)
+    runner = CaseRunner(f"fault:{fault}")
+    explanation = explain(runner.run(parse(case), CPU, 60), runner, CPU, 60)
     record, first = explanation.record, explanation.record.findings[0]
     assert explanation.stage == stage
     assert tensor in (None, first.tensor)
     assert pattern in (None, first.pattern)
-    script = bench.scripts(record, CPU, 60)[0]
+    script = runner.scripts(record, CPU, 60)[0]
     correct = [subjects.load("refimpl"), subjects.load("fastimpl")]
-    assert verdicts(script, record, tmp_path, bench.subject, *correct) == ["fails", "passes", "passes"]
+    assert verdicts(script, record, tmp_path, runner.subject, *correct) == ["fails", "passes", "passes"]
 
 
 def sample_of_cases():
@@ -259,10 +259,10 @@ def test_pdb_stops_beside_the_tensors_or_in_the_frame_that_raised():
     program_text = """
 from conformance.cases import parse
 from conformance.cli.explain import _debug
-from conformance.debug.bench import Bench
+from conformance.debug.case_runner import CaseRunner
 from conformance.devices import Device
 for name, case in (("fault:always-overwrites", "Linear:fused"), ("fault:raises-on-no-rows", "Linear:rows-0")):
-    _debug(Bench(name).run(parse(case), Device("cpu"), 60), name, Device("cpu"))
+    _debug(CaseRunner(name).run(parse(case), Device("cpu"), 60), name, Device("cpu"))
 """
     typed = "p bool(wrong.any()), layer.in_features, 'gemm.product' in recording\ncontinue\nwhere\ncontinue\n"
     command = [sys.executable, "-c", program_text]

@@ -22,7 +22,7 @@ from conformance.runner.backend import is_fit_after
 START_SECONDS = 600  # for importing the subject
 
 
-class Bench:
+class CaseRunner:
     def __init__(self, subject: str) -> None:
         self.subject = subjects.load(subject)
 
@@ -55,7 +55,7 @@ class _Died(Exception):
         self.outcome = outcome
 
 
-class IsolatedBench(Bench):
+class IsolatedCaseRunner(CaseRunner):
     """The subject lives in a child process. A crash or a hang costs only the trial that met it."""
 
     def __init__(self, subject: str) -> None:
@@ -131,11 +131,11 @@ def _tail(output: str) -> str:
 
 def _serve(connection: Connection, subject: str) -> None:
     connection.send(process.isolate())
-    bench, method, arguments = None, "", ()
+    runner, method, arguments = None, "", ()
     while True:
         try:
-            bench = bench or Bench(subject)
-            answer = "result", getattr(bench, method)(*arguments) if method else None
+            runner = runner or CaseRunner(subject)
+            answer = "result", getattr(runner, method)(*arguments) if method else None
         except UsageError as error:
             answer = "usage", str(error)
         except Exception:
