@@ -19,7 +19,10 @@ from conformance.text import count
 def command(runs: tuple[Path, ...], out: Path | None) -> None:
     """Write an expectations file that covers the failures of RUN, for `conformance run --expect`."""
     run = results.merge([results.read(path) for path in runs])
-    text, entries = draft(run)
+    try:
+        text, entries = draft(run)
+    except UsageError as error:  # a case id that this release cannot read
+        raise UsageError(f"{', '.join(map(str, runs))}: {error}") from error
     if out is None:
         click.echo(text.encode(), nl=False)
     else:

@@ -30,7 +30,7 @@ def command(file: Path, subject: str | None, devices: list[str]) -> None:
     if devices and subject is None:
         raise UsageError("--devices says where SUBJECT runs, so name a subject")
     observation = capture.load(file)
-    diverges = _judge_saved(observation)
+    diverges = _judge_saved(observation, file)
     if subject is None:
         say("\nTo make the same call again, name a subject: conformance replay FILE SUBJECT")
     else:
@@ -38,7 +38,7 @@ def command(file: Path, subject: str | None, devices: list[str]) -> None:
     raise SystemExit(int(diverges))
 
 
-def _judge_saved(observation: "Observation") -> bool:
+def _judge_saved(observation: "Observation", file: Path) -> bool:
     from conformance.debug.layer_spec import Unfit
     from conformance.debug.live_judge import judge
     from conformance.debug.shadow_report import Divergence
@@ -49,7 +49,7 @@ def _judge_saved(observation: "Observation") -> bool:
     try:
         findings = judge(observation).findings
     except (Unfit, ValueError) as reason:  # the reference refuses what no layer could have been given
-        raise UsageError(f"cannot judge the capture: {reason}") from reason
+        raise UsageError(f"cannot judge {file}: {reason}") from reason
     divergence = Divergence(context.layer, context.step, context.phase, findings)
     say(str(divergence) if findings else "The saved results are within rounding of the reference.")
     return bool(findings)

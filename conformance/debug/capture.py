@@ -103,6 +103,8 @@ def _read_context(metadata: dict[str, str]) -> Context:
         raise Mismatch("context.splits: expected a count of rows for each expert")
     if context.fp8 and not (spec.has_gemm and fp8_sizes_fit(replace(context.case, rows=0, splits=(0,)))):
         raise Mismatch("context.fp8: this layer cannot run with that recipe")
+    if context.fp8 and context.fp8.other_scales and context.fp8.recipe not in ("current", "block"):
+        raise Mismatch("context.fp8: that recipe has no other scales")
     if unknown := [breach.clause for breach in context.breaches if breach.clause not in CLAUSES]:
         raise Mismatch(f"context.breaches: there is no clause {unknown[0][:20]!r}")
     return context

@@ -106,6 +106,10 @@ def test_a_capture_never_replaces_a_file_and_a_failure_to_save_is_a_warning(tmp_
         (lambda m, c, t: c["spec"].update(kind="os.system"), "spec.kind"),
         (lambda m, c, t: c.update(splits=[2**40]), "does not fit [1099511627776, 16]"),
         (lambda m, c, t: c["spec"].update(shape=[2**62] * 300), "context.spec: it has too many dimensions"),
+        (
+            lambda m, c, t: c.update(fp8={"recipe": "delayed", "format": "E4M3", "other_scales": True}),
+            "no other scales",
+        ),
         (lambda m, c, t: t.pop("given/weight"), "given/weight is missing"),
         (
             lambda m, c, t: t.update({"given/bias": torch.zeros(16, dtype=torch.int8)}),

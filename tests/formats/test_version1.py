@@ -1,0 +1,66 @@
+"""Files as the first release wrote them. Every later one must read them, so never write them again."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import safetensors
+from click.testing import CliRunner
+
+from conformance import cases, expectations, results
+from conformance.cli import main
+from conformance.debug import capture
+from conformance.plain_data import to_plain
+from conformance.runner.run import saved_settings
+
+SAMPLES = Path(__file__).with_name("version1")
+CAPTURES = {"linear": "weight.main_grad (MG-1)", "fp8_mlp": "input.grad (FP-12)"}
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def within(read, stored):
+    """`read` without the fields that it has gained. Readers ignore unknown ones, so a renamed one is None."""
+    if isinstance(stored, dict) and isinstance(read, dict):
+        return {key: within(read.get(key), value) for key, value in stored.items()}
+    if isinstance(stored, list) and isinstance(read, list):
+        return [within(*pair) for pair in zip(read, stored, strict=True)]
+    return read
+
+
+def test_every_field_of_the_results_is_read():
+    stored = [json.loads(line) for line in (SAMPLES / "results.jsonl").read_bytes().splitlines()]
+    run = results.read(SAMPLES)
+    assert within(to_plain([run.header, *run.records]), stored) == stored
+    assert within(to_plain(saved_settings(SAMPLES)), stored[0]["options"]) == stored[0]["options"]
+
+
+def test_the_results_are_reported_compared_and_drafted_from(tmp_path):
+    report = invoke("report", SAMPLES, "--out", tmp_path)
+    assert report.exit_code == 1
+    assert "1 pass, 1 fail, 1 error, 1 crash, 1 unsupported, 1 skipped, 2 known" in report.output
+    assert invoke("diff", SAMPLES, tmp_path).output.endswith("No change: 8 cases compared.\n")
+    assert "An empty grid is launched." in invoke("expect", SAMPLES).output
+
+
+def test_the_expectations_select_what_they_did():
+    entries = expectations.parse((SAMPLES / "expectations.toml").read_bytes(), "expectations.toml")
+    run = results.read(SAMPLES)
+    assert expectations.describe(entries, []) == run.header.expectations
+    for record in run.records:
+        expectations.apply(entries, cases.parse(record.case), record)
+    assert run == results.read(SAMPLES)
+    assert Counter(record.outcome for record in run.records)["known"] == 2
+
+
+@pytest.mark.parametrize(("name", "finding"), CAPTURES.items())
+def test_a_capture_is_read_whole_and_replayed(name, finding):
+    path = SAMPLES / f"{name}.safetensors"
+    with safetensors.safe_open(path, "pt") as file:
+        stored = json.loads(file.metadata()["context"])
+    assert within(to_plain(capture.load(path).context), stored) == stored
+    result = invoke("replay", path, "refimpl", "--devices", "cpu")
+    assert (result.exit_code, result.output.count(finding)) == (0, 1), result.output
