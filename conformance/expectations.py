@@ -15,6 +15,7 @@ from conformance.cases.case import OPTIONS, Case, spell
 from conformance.contract import CLAUSES
 from conformance.errors import UsageError
 from conformance.files import open_regular
+from conformance.plain_data import Mismatch, require_format
 from conformance.records import Record
 from conformance.results import RAISED, Expected, local_name
 
@@ -60,7 +61,12 @@ def _complaints(record: Record, clause: str) -> list[str]:
     if clause not in record.clauses:
         return []
     found = [f"{f.tensor}: {f.message} {f.pattern}" for f in record.findings if f.clause == clause]
-    return [f"{text} {record.message}" for text in found or [""]]
+    return [_single_spaced(f"{text} {record.message}") for text in found or [""]]
+
+
+def _single_spaced(text: str) -> str:
+    """A message that was copied from a page or a terminal may have other white space."""
+    return re.sub(r"\s+", " ", text)
 
 
 def apply(entries: Sequence[Entry], case: Case, record: Record) -> None:
@@ -128,11 +134,12 @@ def parse(data: bytes, name: str) -> list[Entry]:
         raise UsageError(f"{name}, line {line}: a key with too many dots")
     try:
         document = tomllib.loads(text)
+        require_format(document.get("format", FORMAT), FORMAT)
+    except Mismatch as error:
+        raise UsageError(f"{name}: {error}") from error
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"{name}: not valid TOML: {error}") from error
-    version = document.get("format", FORMAT)
-    if type(version) is not int or version != FORMAT:
-        raise UsageError(f"{name}: format is {version!r}, but this release reads only format {FORMAT}")
+        hint = "; the file has no-break spaces, which TOML allows only in strings" if "\xa0" in text else ""
+        raise UsageError(f"{name}: not valid TOML: {error}{hint}") from error
     _refuse_unknown(document, ("format", "known"), name, "key")
     tables = document.get("known", [])
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
@@ -178,7 +185,7 @@ def _entry(table: dict[str, Any], place: str) -> Entry:
         options=_options(table.get("options", {}), place),
         cases=frozenset(map(_canonical, strings("cases"))),
         devices=strings("devices"),
-        message=table.get("message", ""),
+        message=_single_spaced(table.get("message", "")),
     )
 
 

@@ -44,6 +44,15 @@ def from_plain(cls: type[T], value: object) -> T:
     return _reader(cls)(value)  # type: ignore[arg-type]
 
 
+def require_format(version: object, newest: int) -> None:
+    """Raises `Mismatch` unless a file's `format` is one that this release reads."""
+    number = _at("format", _integer, version)
+    if number > newest:
+        raise Mismatch(f"format {number} is newer than this release reads ({newest}); upgrade it")
+    if number < 1:
+        raise Mismatch(f"there is no format {number}")
+
+
 def _expect(value: Any, kind: type, words: str) -> Any:
     if type(value) is not kind:
         raise Mismatch(f"expected {words}, found {reprlib.repr(value)}")

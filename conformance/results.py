@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from conformance.errors import UsageError
 from conformance.files import open_regular, replacing
-from conformance.plain_data import Mismatch, from_plain, to_plain
+from conformance.plain_data import Mismatch, from_plain, require_format, to_plain
 from conformance.records import Record
 
 FORMAT = 1
@@ -152,11 +152,9 @@ def _lines(file: IO[bytes], path: Path) -> Iterator[tuple[int, bytes]]:
 
 
 def _header(data: object) -> Header:
-    version = data.get("format") if isinstance(data, dict) else None
-    if type(version) is not int or version < 1:
+    if not isinstance(data, dict) or "format" not in data:
         raise Mismatch("not the header of a results file: it has no format version")
-    if version > FORMAT:
-        raise Mismatch(f"format {version} is newer than this release reads ({FORMAT}); upgrade it")
+    require_format(data["format"], FORMAT)
     return from_plain(Header, data)
 
 

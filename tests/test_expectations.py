@@ -58,6 +58,8 @@ def test_an_exception_can_be_expected_by_its_text_and_device():
     assert judged(SAMPLE, case, ["RUN-1"], "sim:sm_90a@far", text) == "known"
     assert judged(SAMPLE, case, ["RUN-1"], "cuda:0", text) == "error"
     assert judged(SAMPLE, case, ["RUN-1"], message="KeyError") == "error"
+    pasted = SAMPLE.replace("AttributeError", "AttributeError:\xa0main_grad")
+    assert judged(pasted, case, ["RUN-1"], message=text) == "known"
     assert judged(SAMPLE, "Linear:rows-77:fused", ["RUN-1"], message=text) == "error"
 
 
@@ -89,7 +91,9 @@ def test_a_file_reads_the_same_however_it_was_saved(encoding, newline):
         (ENTRY + "layer = Linear", "not valid TOML.*line 4"),
         ("a = " + "[" * 100_000, "not valid TOML"),
         (ENTRY + "a" + ".b" * 2000 + " = 1", "line 4: a key with too many dots"),
-        ("format = 2", "format is 2"),
+        ("format = 2", "format 2 is newer"),
+        ('format = "1"', "format: expected an integer, found '1'"),
+        (ENTRY.replace("reason =", "reason\xa0="), "line 3.*; the file has no-break spaces"),
         ("#" * (expectations.MAX_BYTES + 1), "larger than the limit of 4 MiB"),
     ],
     ids=lambda value: value[-30:],

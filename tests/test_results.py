@@ -116,6 +116,7 @@ def _read_or_refuse(read, data):
         (LINES[0][:20], "line 1: not the header"),
         (LINES[1], "line 1: not the header"),
         (b'{"format": 2}\n', "line 1: format 2 is newer"),
+        (b'{"format": 1.0}\n', "line 1: format: expected an integer, found 1.0"),
         (LINES[0] + LINES[1][:20] + b"\n" + LINES[2], "line 2: damaged"),
         (LINES[0] + LINES[1] + b"[" * 100_000 + b"\n", "line 3: damaged"),
         (LINES[0] + LINES[0], "line 2: a second header"),
@@ -126,7 +127,7 @@ def _read_or_refuse(read, data):
             "line 2: findings.0.step: expected an int",
         ),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_damage_is_named(read, data, message):
     with pytest.raises(UsageError, match=message):

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from conformance.errors import UsageError
 from conformance.files import open_regular
-from conformance.plain_data import Mismatch, from_plain
+from conformance.plain_data import Mismatch, from_plain, require_format
 
 FORMAT = 1
 MAX_BYTES = 8 << 20
@@ -60,11 +60,9 @@ def read(shape: type[T], path: Path) -> T | None:
             raise Mismatch(f"larger than the limit of {MAX_BYTES >> 20} MiB")
         with open_regular(path) as file:
             data = json.load(file)
-        version = data.get("format") if isinstance(data, dict) else None
-        if type(version) is not int:
+        if not isinstance(data, dict) or "format" not in data:
             raise Mismatch("it has no format version")
-        if version > FORMAT:
-            raise Mismatch(f"format {version} is newer than this release reads ({FORMAT})")
+        require_format(data["format"], FORMAT)
         return from_plain(shape, data)
     except FileNotFoundError:
         return None
