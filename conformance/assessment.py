@@ -86,8 +86,17 @@ def assess(run: Run) -> Assessment:
 
 def repeat_command(header: Header, record: Record) -> str:
     """The shell command that runs the case again on its device, without replacing the run's report."""
-    words = ["conformance", "run", header.subject, "--case", record.case]
-    device = local_name(record.device)
+    return f"{repeat_start(header)} {shlex.quote(record.case)} {repeat_options(header, record)}"
+
+
+def repeat_start(header: Header) -> str:
+    """The part of `repeat_command` before the case's id."""
+    return shlex.join(["conformance", "run", header.subject, "--case"])
+
+
+def repeat_options(header: Header, record: Record) -> str:
+    """The part of `repeat_command` after the case's id."""
+    words, device = [], local_name(record.device)
     if not (device.startswith("cuda") and record.case in header.multi_device):
         words += ["--devices", device]
     if header.required and record.outcome == "fail" and RAISED in record.clauses:

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from conformance.assessment import repeat_command
+from conformance.assessment import repeat_options, repeat_start
 from conformance.records import Record
 from conformance.report.causes import Cause, layer_of
 from conformance.results import BAD_OUTCOMES, JUDGED, Run
@@ -44,6 +44,7 @@ def pack(run: Run, causes: list[Cause], evidence: Callable[[Record], str]) -> st
             tightest,
             None if share is None else round(share, 3),
             details.get(id(record), ""),
+            inert(repeat_options(run.header, record)),
         )
         return [once(value) for value in shared]
 
@@ -56,7 +57,7 @@ def pack(run: Run, causes: list[Cause], evidence: Callable[[Record], str]) -> st
         "rows": rows,
         "titles": {clause: excerpt(title.replace("`", "")) for clause, title in run.header.clauses.items()},
         "simulated": sorted(run.simulated_devices()),
-        "command": repeat_command(run.header, Record("%CASE%", "%DEVICE%", "pass")),
+        "command": inert(repeat_start(run.header)),
     }
     text = json.dumps(data, separators=(",", ":"))
     return base64.b64encode(gzip.compress(text.encode(), compresslevel=4, mtime=0)).decode()

@@ -47,8 +47,8 @@ def environment() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    env.filters.update(whole=whole)
-    env.filters.update(count=count, percent=percent, number="{:,}".format, first_line=first_line, prose=prose)
+    env.filters |= {function.__name__: function for function in (count, first_line, percent, prose, whole)}
+    env.filters["number"] = "{:,}".format
     env.globals["contract"] = CLAUSES
     return env
 

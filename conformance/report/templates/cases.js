@@ -22,9 +22,9 @@ async function unpack(text) {
   const stream = new Response(bytes).body.pipeThrough(new DecompressionStream("gzip"));
   const data = await new Response(stream).json();
   data.records = data.rows.map((row) => {
-    const [id, device, outcome, layer, checked, broken, cause, message, tightest, share, evidence] =
+    const [id, device, outcome, layer, checked, broken, cause, message, tightest, share, evidence, options] =
       row.map((index) => data.pool[index]);
-    return { id, device, outcome, layer, checked, broken, cause, message, tightest, share, evidence };
+    return { id, device, outcome, layer, checked, broken, cause, message, tightest, share, evidence, options };
   });
   return data;
 }
@@ -171,8 +171,7 @@ class CaseList {
     const list = element("dl", {}, ...facts.flatMap(([term, value]) => [element("dt", {}, term), element("dd", {}, value)]));
     // The evidence is markup from our own template, which escaped the subject's text.
     if (record.evidence) return [list, element("div", { innerHTML: record.evidence })];
-    const words = { "%CASE%": record.id, "%DEVICE%": record.device.split(/[@#]/)[0] };
-    const command = this.data.command.replace(/%CASE%|%DEVICE%/g, (name) => quote(words[name]));
+    const command = `${this.data.command} ${quote(record.id)} ${record.options}`;
     const copy = element("button", { type: "button", className: "copy" }, "Copy");
     return [
       list,

@@ -171,6 +171,12 @@ def large_run():
     return run
 
 
+def test_a_pass_that_took_several_gpus_is_repeated_with_them_all(visit, tmp_path):
+    write_reports(make_run([passing("Linear:ranks-2", "cuda:0")], multi_device=["Linear:ranks-2"]), tmp_path)
+    command = visit(tmp_path / "index.html", "#case=Linear:ranks-2").inner_text("dialog .command code")
+    assert command == "conformance run my_layers --case Linear:ranks-2 --out reports/repeat"
+
+
 def test_fifty_thousand_records(visit, tmp_path):
     write_reports(large_run(), tmp_path)
     assert (tmp_path / "index.html").stat().st_size < 10_000_000
