@@ -1,7 +1,6 @@
 """Follows one live call through forward, backward and `backward_dw`, and hands on what it observes."""
 
 import inspect
-import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -153,7 +152,8 @@ class LiveCall:
         context, x, module = self.context, self._snapshot, self.watcher.module
         context.dtype = DTYPE_NAMES[outputs["output"].dtype]
         if context.dtype == "fp32" and self.spec.has_gemm:
-            context.tf32 = _may_use_tf32(module, x.is_cuda)
+            context.tf32 = "tf32" in self.watcher.declared or (x.is_cuda and _cublas_may_use_tf32(module))
+        context.narrow_affine = "narrow_affine" in self.watcher.declared
         case = self.spec.case(tuple(context.splits))
         observation = Observation(replace(context, breaches=[]), {"input": x} | self._scales)
         observation.given |= {name: parameter.detach() for name, parameter in self.parameters.items()}
@@ -320,11 +320,6 @@ class LiveCall:
         self.watcher.submit(observation)
 
 
-def _may_use_tf32(module: nn.Module, on_gpu: bool) -> bool:
-    """By the `CONFORMANCE` of the module or package that defines the layer, or by what cuBLAS is told."""
-    homes = {cls.__module__ for cls in type(module).__mro__}
-    homes |= {name.partition(".")[0] for name in homes}
-    declarations = (getattr(sys.modules.get(name), "CONFORMANCE", None) for name in homes)
-    if any(isinstance(declared, dict) and declared.get("tf32") for declared in declarations):
-        return True
-    return on_gpu and ("transformer_engine" in homes or torch.backends.cuda.matmul.fp32_precision == "tf32")
+def _cublas_may_use_tf32(module: nn.Module) -> bool:
+    packages = {cls.__module__.partition(".")[0] for cls in type(module).__mro__}
+    return "transformer_engine" in packages or torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -208,7 +208,7 @@ class _Comparison:
                 exact = operands.reference(torch.float64, self.backward)
             fp8 = Quantization(operands.case, recording, Doubts())
             fp8.doubts.scales_are_known = True
-        bounds = CallBounds(operands, operands.call, self.context.tf32, fp8)
+        bounds = CallBounds(operands, operands.call, self.context.tf32, fp8, self.context.narrow_affine)
         parts = bounds.gradients if self.backward else bounds.outputs
         for name in self.observation.found:
             owner = name.rpartition(".")[0] or name

@@ -49,6 +49,7 @@ class Context:
     device: str = "cpu"
     autocast: bool = False
     tf32: bool = False
+    narrow_affine: bool = False
     fp8: Fp8Setting | None = None
     is_first_microbatch: bool | None = None
     trainable: list[str] = field(default_factory=list)  # "input" and parameters

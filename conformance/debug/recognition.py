@@ -1,5 +1,6 @@
 """Finds a model's supported layers, and reads a `LayerSpec` from each."""
 
+import sys
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -10,6 +11,7 @@ from conformance.cases.case import FUSED_NORM_LAYERS, GEMM_LAYERS, GROUPED, LAYE
 from conformance.debug.layer_spec import KEYWORDS, Kind, LayerSpec, Unfit
 
 TORCH_LAYERS = (nn.Linear, nn.LayerNorm, nn.RMSNorm)
+ROUNDINGS = ("tf32", "narrow_affine")  # the declarations of a subject that widen a bound
 
 
 def select(model: nn.Module, layers: str | list[str] | None) -> dict[str, nn.Module]:
@@ -32,6 +34,16 @@ def select(model: nn.Module, layers: str | list[str] | None) -> dict[str, nn.Mod
 def _kind_of(module: nn.Module) -> Any:
     """Which of the six layers `module` claims to be, by its own class name or a base's; or None."""
     return next((cls.__name__ for cls in type(module).__mro__ if cls.__name__ in LAYERS), None)
+
+
+def declared_roundings(module: nn.Module) -> set[str]:
+    """Those that `CONFORMANCE` declares in a Python module or package that defines the layer or a base."""
+    homes = {cls.__module__ for cls in type(module).__mro__}
+    homes |= {name.partition(".")[0] for name in homes}
+    found = [getattr(sys.modules.get(name), "CONFORMANCE", None) for name in homes]
+    return {
+        key for key in ROUNDINGS for declared in found if isinstance(declared, dict) and declared.get(key)
+    }
 
 
 def describe(module: Any) -> LayerSpec:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from conformance.cases.case import GROUPED
 from conformance.debug.observation import Observation
+from conformance.debug.recognition import ROUNDINGS
 from conformance.debug.shadow import watching
 from conformance.debug.shadow_report import ShadowReport
 from conformance.devices import Device
@@ -24,12 +25,13 @@ from conformance.subjects import Subject
 def run_again(observation: Observation, subject: Subject, device: Device) -> ShadowReport:
     """Raises `Unsupported` if the subject lacks the layer, and `Raised` if it raises."""
     device.activate()
+    declared = [name for name in ROUNDINGS if getattr(subject, name)]
     current = torch.cuda.device(device.torch_device) if device.is_gpu else nullcontext()
     with current, subject.context(), blame_subject(), dirty_allocator():
         layer = _rebuild(observation, subject, device.torch_device)
         if "scaling_fwd" in observation.given:
             _restore_scales(layer, observation, subject, device.torch_device)
-        with watching(layer, {observation.context.layer: layer}, None, None) as report:
+        with watching(layer, {observation.context.layer: layer}, None, None, declared) as report:
             _call(layer, observation, subject, device.torch_device)
     return report
 

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections import deque
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import MethodType
@@ -18,7 +18,7 @@ from conformance.debug.live_call import LiveCall, arguments_of, fingerprint
 from conformance.debug.live_judge import judge
 from conformance.debug.mistakes import Mistakes
 from conformance.debug.observation import Observation
-from conformance.debug.recognition import select
+from conformance.debug.recognition import declared_roundings, select
 from conformance.debug.shadow_report import Divergence, LayerReport, ShadowReport
 from conformance.errors import UsageError
 
@@ -53,8 +53,13 @@ def shadow(
 
 @contextmanager
 def watching(
-    model: nn.Module, layers: dict[str, nn.Module], steps: Container[int] | None, out: Path | None
+    model: nn.Module,
+    layers: dict[str, nn.Module],
+    steps: Container[int] | None,
+    out: Path | None,
+    declared: Collection[str] = (),
 ) -> Iterator[ShadowReport]:
+    """`declared` are roundings that every layer may make, beside those that its own module declares."""
     session = Session(model, steps, out)
     with ExitStack() as cleanup:
         cleanup.callback(session.close)
@@ -62,7 +67,7 @@ def watching(
             model.register_forward_pre_hook(lambda called, _: session.count_step(called is model))
         )
         for name, module in layers.items():
-            Watcher(session, name, module).attach(cleanup)
+            Watcher(session, name, module, {*declared, *declared_roundings(module)}).attach(cleanup)
         yield session.report
 
 
@@ -93,9 +98,10 @@ class Session:
 class Watcher:
     """The hooks on one layer."""
 
-    def __init__(self, session: Session, name: str, module: Any) -> None:
+    def __init__(self, session: Session, name: str, module: Any, declared: set[str]) -> None:
         self.session, self.name, self.module, self.mistakes = session, name, module, session.mistakes
         self.report = session.report.layers[name] = LayerReport(name)
+        self.declared = declared
         self.fp8_cache: Any = None  # what the layer's cached weights were made from, and their scales
         self._calls = 0
         self._current: LiveCall | None = None

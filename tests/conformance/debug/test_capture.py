@@ -139,6 +139,30 @@ def test_replay_builds_a_layer_that_takes_no_device(tmp_path):
     assert status == 0, output
 
 
+class NarrowNorm(refimpl.RMSNorm):
+    def forward(self, x):
+        wide = x.float()
+        return (wide * (wide.square().mean(-1, keepdim=True) + self.eps).rsqrt()).to(x.dtype) * self.weight
+
+
+def test_a_declared_rounding_is_no_divergence(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    layer, x = NarrowNorm(32, params_dtype=torch.bfloat16, device="cpu"), torch.randn(8, 32).bfloat16()
+    layer.weight.data.normal_()
+    with conformance.shadow(layer, out=tmp_path) as undeclared:
+        layer(x)
+    subject = tmp_path / "narrow.py"
+    subject.write_text(
+        "from tests.conformance.debug.test_capture import NarrowNorm as RMSNorm\n"
+        "CONFORMANCE = {'narrow_affine': True}\n"
+    )
+    assert replay(undeclared.first.capture, subject, "--devices", "cpu")[0] == 0
+    monkeypatch.setattr(sys.modules[__name__], "CONFORMANCE", {"narrow_affine": True}, raising=False)
+    with conformance.shadow(layer, out=None) as declared:
+        layer(x.requires_grad_()).backward(torch.randn_like(x))
+    assert declared.ok, declared
+
+
 def test_bad_arguments(saved, tmp_path):
     torch.save({"a": 1}, tmp_path / "pickle.pt")
     for arguments, cause in [
