@@ -2,9 +2,9 @@
 
 import dataclasses
 import json
-import os
 from pathlib import Path
 
+from conformance.files import write_text
 from conformance.report.attachments import FORMAT, Bench
 from conformance.report.attachments import BenchRow as Row
 from conformance.report.attachments import BenchTable as Table
@@ -15,12 +15,4 @@ FILE_NAME = "bench.json"
 
 
 def write(bench: Bench, folder: Path) -> None:
-    """By a rename, so that a run which is cut short leaves the tables that it had finished."""
-    partial = folder / f".{FILE_NAME}.{os.getpid()}"
-    try:
-        partial.write_text(
-            json.dumps({"format": FORMAT, **dataclasses.asdict(bench)}, indent=1), encoding="utf-8"
-        )
-        partial.replace(folder / FILE_NAME)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_text(folder / FILE_NAME, json.dumps({"format": FORMAT, **dataclasses.asdict(bench)}, indent=1))

@@ -10,7 +10,7 @@ import fastimpl
 import refimpl
 
 # A Linear(16, 16) with a stored weight, after one step of delayed scaling on inputs of 3. Never rewrite it.
-VERSION_1 = Path(__file__).with_name("fp8_checkpoint_1.safetensors")
+VERSION_1 = Path(__file__).parent / "version1" / "fp8_checkpoint.safetensors"
 
 both = pytest.mark.parametrize("te", [refimpl, fastimpl], ids=lambda te: te.__name__)
 
