@@ -2,6 +2,7 @@
 
 import copy
 import math
+import weakref
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -247,7 +248,9 @@ class Actor:
 
     def _register_wgrad_hooks(self, module: Any) -> None:
         """A wrapper registers one for each parameter, so the one that counts is neither first nor last."""
-        for hook in (lambda: None, self._on_wgrad, lambda: None):
+        # Weakly: a graph that holds its module would close a cycle which Python's collector cannot see.
+        actor = weakref.proxy(self)
+        for hook in (lambda: None, lambda: actor._on_wgrad(), lambda: None):
             module.register_wgrad_accumulation_and_reduce_hooks(hook)
 
     def _on_wgrad(self) -> None:
