@@ -32,13 +32,14 @@ _CLAUSES = [
            "also after `deepcopy`, `.to()`, `load_state_dict` and construction on the meta device."),
     Clause("API-8", "The result has the agreed form", ("state", "bitwise"),
            "Forward returns `out`, `(out, bias)`, `(out, ln_out)` or `(out, bias, ln_out)`, with the input's "
-           "leading dimensions. A returned bias equals the parameter, and was not applied. The parameter "
-           "stays a leaf, also under a reentrant checkpoint."),
+           "leading dimensions. A returned bias has the parameter's values, and was not applied. It is a "
+           "view or a copy, since a reentrant checkpoint would make the parameter itself its own output."),
     Clause("API-10", "Initialisation is honoured", STATE,
            "A new norm has an effective gamma of 1 and a beta of 0, and `init_method` sets the weights. The "
            "same holds after `reset_parameters()` on a layer that was built on the meta device."),
     Clause("API-11", "Results have the activation dtype", STATE,
-           "Outputs have the input's dtype, or the autocast dtype under `torch.autocast`."),
+           "Outputs and a returned bias have the input's dtype, or the autocast dtype under "
+           "`torch.autocast`."),
 
     Clause("VAL-1", "The output is right", VALUE,
            "The output and a returned norm output match the reference. Sums are as good as fp32 in any "
@@ -140,12 +141,13 @@ _CLAUSES = [
            "`fp8_meta`."),
     Clause("FP-6", "Delayed scales follow the history", VALUE,
            "An update sets the scale to `fp8_max * 2^-margin / amax`, and keeps it where amax is zero or not "
-           "finite. Forward scales move as the region exits with gradients on, and backward scales after "
-           "its backward. Checked where the subject shows `fp8_meta`."),
+           "finite. Forward scales move as the outermost region exits with gradients on, and backward "
+           "scales after its backward. Checked where the subject shows `fp8_meta`."),
     Clause("FP-12", "FP8 GEMMs multiply the right quantized operands", VALUE,
            "Output, input gradient and weight gradient match the reference on the operands as the recipe "
            "quantizes them, with blocks along the summed dimension. Hopper's narrow accumulator is "
-           "permitted, over at most 128 products except in a per-tensor recipe's forward pass."),
+           "permitted, over at most 128 products except in a per-tensor recipe's forward pass. Inside "
+           "`autocast(enabled=False)` nothing is quantized, whatever surrounds it."),
     Clause("FP-13", "Columnwise forms hold the same tensor", BITWISE,
            "A columnwise form is the transpose of the rowwise one, or the tensor quantized along its other "
            "dimension, and `update_usage` frees and rebuilds it. Only for subjects that claim `quantizers`."),

@@ -45,6 +45,7 @@ _UNPAIRED = {
     ("dy", "vast"),
     ("dy", "pooled"),
     ("data", "overflow"),
+    ("data", "striped"),
     ("first", "mixed"),
     ("flags", "rising"),
     ("made", "reused"),

@@ -27,7 +27,7 @@ GATED_ACTIVATIONS = "geglu qgeglu reglu sreglu swiglu glu clamped_swiglu"
 LAYOUTS = "contiguous transposed sliced strided offset broadcast vast"
 DISTRIBUTIONS = (
     "normal integers shifted constant tiny small large ragged nonfinite zeros outlier edges positive "
-    "select kinks overflow"
+    "select kinks overflow striped"
 )
 MAX_ID_LENGTH = 20_000
 
@@ -139,6 +139,8 @@ class Case:
     half: bool = option(False, "The wrapped model is bf16, not fp32.", layers=(WRAPPER,))
     no_offset: bool = option(False, "`glu_linear_offset` is 0.", layers=MLP)
     int32: bool = option(False, "The tensor of `m_splits` is int32, not int64.", layers=GROUPED)
+    nested: bool = option(False, "Each call has an FP8 `autocast` of its own inside an enabled one. Without "
+                          "a recipe, its own is disabled.", layers=GEMM_LAYERS)
     # fmt: on
 
     @cached_property

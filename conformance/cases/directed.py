@@ -156,7 +156,7 @@ def corners(layer: str) -> Iterator[Case]:
             grid(**SMALL, data="zeros", dy="pooled"),  # a row of zeros with a gradient
         ]
     if layer not in GEMM_LAYERS:
-        groups += [grid(**SMALL, made="eval")]
+        groups += [grid(**SMALL, made="eval"), grid(dtype="fp32", data="constant", rows=4, width=4100)]
     return valid(layer, *groups)
 
 
@@ -216,6 +216,18 @@ def crowds(layer: str) -> Iterator[Case]:
     return valid(layer, *groups.get(layer, standalone))
 
 
+def sequences(layer: str) -> Iterator[Case]:
+    """What shows only as one call follows another: in deep queues, shared workspaces and saved tensors."""
+    exact = SMALL | {"data": "integers"}
+    return valid(
+        layer,
+        # Above 32 rows, every call has the same shape.
+        grid(**exact | {"rows": 33}, fused=True, delay="end", micro=9 if layer == "Linear" else 2),
+        grid(**SMALL, schedule="retain", activation="swiglu"),
+        grid(**SMALL, schedule="retain", norm="RMSNorm", fused=True),
+    )
+
+
 def scenarios(layer: str) -> Iterator[Case]:
     return valid(
         layer,
@@ -250,9 +262,13 @@ def fp8(layer: str) -> Iterator[Case]:
         grid(**delayed, resume=True, delay="each"),
         grid(**base, recipe="current", data="select", dtype="fp32"),
         grid(**base, recipe="mx", also="shapes"),
+        grid(recipe="mx", data="striped", rows=96 if layer in GROUPED else 32, width=32, out=32),
+        grid(**SMALL | {"rows": 48}, nested=True),
+        grid(**SMALL | {"rows": 48}, recipe="current", steps=2, first="once", evaluate="no_grad"),
     ]
     if layer in GROUPED:
         groups += [
+            grid(recipe="delayed", steps=2, splits=(16,) * 9, width=16, out=16, data="ragged"),
             grid(**every, data="ragged", splits_as="tensor", first="once", micro=2, bias="off"),
             grid(steps=3, recipe=["block", "mx"], splits=(256, 128, 32), width=192, data="zeros"),
         ]
@@ -268,6 +284,8 @@ def fp8(layer: str) -> Iterator[Case]:
             ),
             grid(**base, recipe=["current", "block"], other_scales=True, data="select"),
             grid(**base, recipe="block", data="positive", rows=16, width=4096, out=16),
+            grid(recipe="block", data="striped"),
+            grid(recipe="delayed", steps=2, nested=True, graph="twice", width=32),
             grid(**base, recipe="mx", format="HYBRID"),
             grid(recipe="current", format="E4M3"),
             grid(recipe="block", format="HYBRID"),
@@ -311,6 +329,11 @@ def thorough(layer: str) -> Iterator[Case]:
         grid(stream="side", fused=True, delay=["off", "each"], micro=2),
         grid(recipe=RECIPES, steps=3, rows=288, width=288, out=288, data="integers", fused=True),
         grid(recipe=RECIPES, steps=3, also=["again", "shapes"], rows=96),
+        grid(recipe=["block", "mx"], data="striped", rows=96, fused=True),
+        grid(recipe=RECIPES, steps=2, nested=True, graph="twice", rows=96),
+        grid(recipe=RECIPES, steps=2, splits=(32,) * 9, data="ragged", fused=True),
+        grid(data="integers", fused=True, rows=33, width=16, out=16, micro=17, schedule="fifo", delay="end"),
+        grid(**SMALL, schedule="retain", activation=values("activation")),
         grid(also="graphed"),
         grid(also="graphed", fused=True, flags="flag"),
         grid(also="graphed", splits_as="tensor", fused=[False, True]),

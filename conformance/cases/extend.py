@@ -6,7 +6,7 @@ Run `python -m conformance.cases.extend` after changing either. It never removes
 from collections.abc import Iterator
 from pathlib import Path
 
-from conformance.cases import LAYERS, LEVELS, dense, directed, plan, rank_cases
+from conformance.cases import LAYERS, LEVELS, dense, directed, plan, rank_cases, thresholds
 from conformance.cases.axes import BOOKS, NUMERICS, axes, branch_axes, fp8_axes
 from conformance.cases.case import GEMM_LAYERS, GROUPED, Case
 from conformance.cases.pairwise import cover
@@ -23,6 +23,8 @@ def wanted(level: str, layer: str, have: list[Case]) -> Iterator[Case]:
             directed.scenarios,
             directed.fp8,
             directed.crowds,
+            directed.sequences,
+            thresholds.quick,
         ):
             yield from group(layer)
         # Every value is paired only on Linear. `dense` pairs the main ones on every layer.
@@ -38,6 +40,7 @@ def wanted(level: str, layer: str, have: list[Case]) -> Iterator[Case]:
         yield from dense.cases(layer, have)
     elif level == "standard":
         yield from directed.thorough(layer)
+        yield from thresholds.standard(layer)
         yield from cover(Case(layer), axes(layer, NUMERICS), have)
         yield from cover(Case(layer, data="integers"), axes(layer, BOOKS), have, most=9)
         yield from cover(Case(layer), axes(layer, NUMERICS + BOOKS), have)

@@ -7,7 +7,7 @@ from itertools import combinations, product
 from typing import Any
 
 from conformance.cases.axes import companions
-from conformance.cases.case import Case
+from conformance.cases.case import GROUPED, Case
 from conformance.cases.rules import objection
 
 MOST_WORK = 20  # a small call counts about 2
@@ -25,7 +25,21 @@ def with_options(base: Case, options: dict[str, Any]) -> Case | None:
 
 
 def _pairs_of(case: Case, axes: Iterable[str]) -> Iterator[Pair]:
-    return combinations([(name, getattr(case, name)) for name in axes], 2)
+    """The pairs that the case really exercises: beside a masking value, only those that it is part of."""
+    masks = _masks(case)
+    pairs = combinations([(name, getattr(case, name)) for name in axes], 2)
+    return (pair for pair in pairs if not masks or masks <= {pair[0][0], pair[1][0]})
+
+
+def _masks(case: Case) -> set[str]:
+    """The options whose values leave no weight gradient to be wrong, whatever the others say."""
+    empty = "splits" if case.layer in GROUPED else "rows"
+    found = {
+        empty: not sum(case.m_splits),
+        "frozen": "weight" in case.frozen,
+        "data": case.data == "nonfinite",
+    }
+    return {name for name, masking in found.items() if masking}
 
 
 def missing_pairs(base: Case, axes: dict[str, list[Any]], cases: Iterable[Case]) -> list[Pair]:
@@ -39,7 +53,13 @@ def missing_pairs(base: Case, axes: dict[str, list[Any]], cases: Iterable[Case])
     return sorted((p for p in every if p not in covered and with_options(base, dict(p))), key=_shuffled)
 
 
-def cover(base: Case, axes: dict[str, list[Any]], cases: Iterable[Case], most: int = 99) -> Iterator[Case]:
+def cover(
+    base: Case,
+    axes: dict[str, list[Any]],
+    cases: Iterable[Case],
+    most: int = 99,
+    most_work: float = MOST_WORK,
+) -> Iterator[Case]:
     """Cases that hold the pairs which `cases` lack, each with at most `most` options set for that.
 
     An option keeps its default unless another value covers more. So a subject that lacks one option is
@@ -55,12 +75,15 @@ def cover(base: Case, axes: dict[str, list[Any]], cases: Iterable[Case], most: i
         return sum(tuple(pair) in missing for pair in pairs)
 
     while missing:
+        # A case with a masking value covers little else, so it gets no more of them than it starts with.
         start = next(iter(missing))
         chosen = dict(start)
+        masks = _masks(replace(base, **chosen))
         for name in sorted(axes.keys() - chosen.keys(), key=lambda name: _shuffled((start, name))):
             gains = [(gain(name, value, chosen), value) for value in axes[name]]
             for count, value in sorted(gains, key=lambda item: -item[0]):
-                if count and len(chosen) < most and _affordable(with_options(base, chosen | {name: value})):
+                wider = with_options(base, chosen | {name: value}) if count and len(chosen) < most else None
+                if wider and _masks(wider) == masks and _work(wider) <= most_work * (1 + wider.fp8):
                     chosen[name] = value
                     break
         case = with_options(base, chosen)
@@ -70,13 +93,11 @@ def cover(base: Case, axes: dict[str, list[Any]], cases: Iterable[Case], most: i
         yield case
 
 
-def _affordable(case: Case | None) -> bool:
+def _work(case: Case) -> float:
     """Large sizes meet many calls in some case, but not all of them in the same one."""
-    if case is None:
-        return False
     calls = case.micro * case.steps * (1 + (case.graph not in ("single", "residual")))
     per_call = 1 + len(case.m_splits) / 2 + sum(case.m_splits) * case.widest / 2**13
-    return calls * per_call <= MOST_WORK * (1 + case.fp8)
+    return calls * per_call
 
 
 def _shuffled(item: object) -> bytes:

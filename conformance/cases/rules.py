@@ -145,6 +145,14 @@ RULES += [
         lambda c: c.fp8 and c.also not in ("none", "again", "plain", "graphed", *FP8_CHECKS),
         "this check is not for FP8",
     ),
+    (
+        lambda c: c.data == "striped" and (not c.fp8 or c.dtype == "fp16"),
+        "striped probes a quantizer, beyond the range of fp16",
+    ),
+    (
+        lambda c: c.nested and (c.recompute, c.also) != ("off", "none"),
+        "nested takes no recomputation and no check",
+    ),
     (lambda c: c.fp8 and c.data == "tiny", "FP8 has drift-tiny instead"),
     (lambda c: c.recipe == "delayed" and c.keep_input, "delayed scaling cannot save the original input"),
     (lambda c: c.drift != "swing" and c.steps < 3, "an extreme step needs one before it and one after"),

@@ -72,12 +72,18 @@ class Steps:
         return f"layers.{case.layer}({', '.join(arguments)})" + ".to(DEVICE)" * (not self.passes_device)
 
     def recipe(self) -> str:
-        options = fp8_regions.recipe_options(self.case)
+        case = self.case if self.case.fp8 else replace(self.case, recipe=fp8_regions.IGNORED_RECIPE)
+        options = fp8_regions.recipe_options(case)
         words = [f"{n}=recipes.Format.{v}" if n == "fp8_format" else f"{n}={v!r}" for n, v in options.items()]
-        return f"recipe=recipes.{fp8_regions.RECIPES[self.case.recipe]}({', '.join(words)})"
+        return f"recipe=recipes.{fp8_regions.RECIPES[case.recipe]}({', '.join(words)})"
 
     def region(self) -> str:
-        return f"layers.autocast({self.recipe()})" if self.case.fp8 else ""
+        return f"layers.autocast({self.recipe()})" if self.case.fp8 or self.case.nested else ""
+
+    def own_region(self) -> str:
+        if self.case.nested and not self.case.fp8:
+            return "layers.autocast(enabled=False)"
+        return self.region() * (self.case.inside or self.case.nested)
 
     def autocast(self) -> str:
         return f"torch.autocast(DEVICE.type, {self.data.dtype})" if self.case.autocast != "off" else ""
@@ -109,7 +115,7 @@ class Steps:
             self.say("for parameter in original.parameters():", "    parameter.data.fill_(nan)")
 
     def construct(self) -> None:
-        if self.case.fp8:
+        if self.case.fp8 or self.case.nested:
             self.say("recipes = recipes_of(layers)")
         for name in MODULES[: len(self.actor.modules)]:
             self.build(name)
@@ -268,14 +274,14 @@ class Steps:
         if recompute in ("reentrant", "checkpoint"):
             self.say(f"def forward{n}(x):")
             self._depth += 1
-            with self.under(self.region() * case.inside):
+            with self.under(self.own_region()):
                 self.say(f"return {module}(x{rest})")
             self._depth -= 1
             checkpoint = "layers.checkpoint" if case.fp8 else "torch.utils.checkpoint.checkpoint"
             self.say(f"{results} = {checkpoint}(forward{n}, x{n}, use_reentrant={recompute == 'reentrant'})")
         else:
             copies = "torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t)"
-            with self.under(copies * (recompute == "copies"), self.region() * case.inside):
+            with self.under(copies * (recompute == "copies"), self.own_region()):
                 self.say(f"{results} = {module}(x{n}{rest})")
         self._watch("an earlier output", f"y{n}")
         self._watch("an earlier ln_out", f"ln_out{n}")

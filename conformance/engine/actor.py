@@ -135,7 +135,7 @@ class Actor:
         if not any(books.gets_placeholder and books.flags == "zero" for books in self.all_books):
             return
         case = replace(self.case, delay="off", recompute="off", made="direct", repeat=1)
-        case = replace(case, recipe="none", stored="off", inside=False)
+        case = replace(case, recipe="none", stored="off", inside=False, nested=False)
         module = build(self.namespace, case, self.params_dtype, self.device)
         weights = [module.get_parameter(slot.name) for slot in slots(case) if slot.role == "weight"]
         for weight in weights:

@@ -1,6 +1,5 @@
 """Calls a layer, and sorts what it returns."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,7 +47,7 @@ def invoke(
 
     def flat(inp: Tensor) -> tuple[Tensor, ...]:
         try:
-            with fp8_regions.region(namespace, case) if case.inside else nullcontext():
+            with fp8_regions.own_region(namespace, case):
                 return _flatten(module(inp, *arguments, **options), case)
         except TypeError as error:
             if rejected_keyword(error) in options:
@@ -82,7 +81,7 @@ def _require_leaves(module: nn.Module) -> None:
     """A reentrant checkpoint adopts a parameter that is returned as it is. Backward would then never end."""
     for name, parameter in module.named_parameters():
         if not parameter.is_leaf:
-            raise Malformed("API-8", name, "a leaf", "an output of the checkpoint")
+            raise Malformed("API-8", name, "a view or a copy to be returned", "the parameter itself")
 
 
 def _flatten(result: Any, case: Case) -> tuple[Tensor, ...]:

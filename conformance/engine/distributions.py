@@ -144,6 +144,21 @@ class Ragged(Normal):
         return super().weight(s, shape) * s.powers((shape[0], 1, 1), -4, 1)
 
 
+class Striped(Normal):
+    """Neighbouring columns that no FP8 scale can serve together, and that a columnwise form keeps apart."""
+
+    @staticmethod
+    def _stripes(values: Tensor) -> Tensor:
+        values[:, 3::8] *= 2.0**20
+        return values
+
+    def input(self, s: Stream, shape: Shape) -> Tensor:
+        return self._stripes(super().input(s, shape))
+
+    def grad_output(self, s: Stream, shape: Shape) -> Tensor:
+        return self._stripes(super().grad_output(s, shape))
+
+
 class Nonfinite(Normal):
     """A NaN and an infinity, which must show where they belong and nowhere else."""
 

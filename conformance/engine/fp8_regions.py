@@ -2,6 +2,7 @@
 
 import importlib
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 from conformance.cases.case import Case
@@ -13,6 +14,7 @@ RECIPES = {
     "block": "Float8BlockScaling",
     "mx": "MXFP8BlockScaling",
 }
+IGNORED_RECIPE = "delayed"  # of the outer region, where the inner one turns FP8 off
 
 
 def offered(namespace: Any, name: str) -> Any:
@@ -47,9 +49,18 @@ def recipe_options(case: Case) -> dict[str, Any]:
 
 
 def region(namespace: Any, case: Case) -> AbstractContextManager[Any]:
-    if case.recipe == "none":
+    """What surrounds the calls of one forward step."""
+    if not (case.fp8 or case.nested):
         return nullcontext()
-    return offered(namespace, "autocast")(recipe=recipe(namespace, case))
+    chosen = case if case.fp8 else replace(case, recipe=IGNORED_RECIPE)
+    return offered(namespace, "autocast")(recipe=recipe(namespace, chosen))
+
+
+def own_region(namespace: Any, case: Case) -> AbstractContextManager[Any]:
+    """What surrounds one call, inside its checkpoint if it has one."""
+    if case.nested and not case.fp8:
+        return offered(namespace, "autocast")(enabled=False)
+    return region(namespace, case) if case.inside or case.nested else nullcontext()
 
 
 def weight_storage(namespace: Any, case: Case) -> AbstractContextManager[Any]:

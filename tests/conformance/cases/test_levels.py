@@ -11,8 +11,8 @@ from conformance.cases.program import program
 
 # For each level: how many ids its file had when this was last brought up to date, and their hash.
 PINNED = {
-    "quick": (1545, "91c1255f9df6017a"),
-    "standard": (2219, "ac5fdecb79de7b48"),
+    "quick": (1722, "4ea2000d4fa825d6"),
+    "standard": (2861, "631ef28e5fc32975"),
     "full": (80, "66db260b0dc222bc"),
 }
 

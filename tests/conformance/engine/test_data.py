@@ -28,6 +28,7 @@ PINNED = {
     "select": "dcdcab0f6c865a0c",
     "kinks": "103d1b9b9244193e",
     "overflow": "252db4563d0dc0d3",
+    "striped": "a7dd4d20cd74f0f4",
 }
 
 
