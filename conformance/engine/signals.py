@@ -5,6 +5,14 @@ from contextlib import contextmanager
 
 import torch
 
+BUGS_THAT_TORCH_CALLS_UNIMPLEMENTED = (
+    "meta tensor",
+    "Meta tensors",
+    "must implement either the backward",
+    "must implement the forward",
+    'missing the required "forward"',
+)
+
 
 class Unsupported(Exception):
     """The subject lacks something that the case needs."""
@@ -34,8 +42,13 @@ def blame_subject() -> Iterator[None]:
     except (Unsupported, Skipped, Malformed, Raised):
         raise
     except NotImplementedError as error:
-        raise Unsupported(f"NotImplementedError: {error}") from error
+        raise (Unsupported if _is_refusal(error) else Raised)(f"NotImplementedError: {error}") from error
     except torch.OutOfMemoryError as error:
         raise Raised(f"out of memory: {error}") from error
     except (Exception, SystemExit) as error:
         raise Raised(f"{type(error).__name__}: {error}") from error
+
+
+def _is_refusal(error: NotImplementedError) -> bool:
+    """torch raises this for bugs as well, such as reading a meta tensor or a Function without a backward."""
+    return not any(symptom in str(error) for symptom in BUGS_THAT_TORCH_CALLS_UNIMPLEMENTED)

@@ -68,6 +68,28 @@ def test_only_the_options_that_a_case_needs_are_passed(case_id, outcome, reason)
     assert bool(record.checked) == (outcome == "pass")
 
 
+class Forgetful(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+
+
+def refuse(self, x, forward):
+    raise NotImplementedError("no such option here")
+
+
+@pytest.mark.parametrize(
+    ("linear", "outcome"),
+    [
+        (with_forward(refuse), "unsupported"),
+        (with_forward(lambda self, x, forward: forward(x.to("meta").cpu())), "error"),
+        (with_forward(lambda self, x, forward: Forgetful.apply(forward(x))), "error"),
+        (lambda *sizes, **options: Minimal(*sizes, **options), "unsupported"),
+        (lambda *sizes, params_dtype, **options: Minimal(*sizes, dtpye=params_dtype), "error"),
+    ],
+)
+def test_a_slip_in_the_subject_is_no_refusal(linear, outcome):
+    assert run("Linear", linear).outcome == outcome
+
+
 def test_unsupported_is_a_failure_of_our_own_subjects():
     record = run("Linear", Minimal, name="fastimpl")
     assert (record.outcome, record.clauses) == ("fail", ["RUN-1"])
