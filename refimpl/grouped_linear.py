@@ -11,7 +11,7 @@ from .arguments import Device, check_size, refuse_overlap
 from .call import Call
 from .fp8_gemm import Fp8Options
 from .fp8_layer import Gemm
-from .gemm_layer import GemmLayer, WeightInit, pack
+from .gemm_layer import GemmLayer, WeightInit
 from .layer import Init
 from .parallel import Group, Sharding, local_features
 from .precision import widen
@@ -171,7 +171,7 @@ class GroupedLinear(GemmLayer):
         biases = self._biases()
         y = self._experts(call, widen(x).split(splits), biases)
         y = call.output((y if out is None else store(out, y)).view(*inp.shape[:-1], self.out_features))
-        return pack(y, (self.return_bias, [call.returned_bias([bias]) for bias in biases]))
+        return (y, [call.returned_bias([bias]) for bias in biases]) if self.return_bias else y
 
     def _experts(self, call: Call, runs: Sequence[Tensor], biases: Sequence[Tensor]) -> Tensor:
         """An expert with no rows runs like any other, which is what makes its gradients zero (MG-12)."""

@@ -67,6 +67,13 @@ def test_torch_layers_keep_their_keys_dtypes_and_meaning(autocast):
         assert torch.equal(model(x), before)
 
 
+def test_experts_whose_biases_are_none_can_be_swapped():
+    layer, x = fastimpl.GroupedLinear(2, 4, 4, bias=False, device="cpu"), torch.zeros(3, 4)
+    layer.bias0 = layer.bias1 = None
+    conformance.to_reference(layer)
+    assert torch.equal(layer(x, [1, 2]), x)
+
+
 def test_a_swap_removes_a_fault_even_from_the_model_itself():
     layer, x = planted.LastRow(4, 4, device="cpu"), torch.zeros(6, 4)
     assert layer(x).any()
