@@ -173,8 +173,10 @@ def _problems(run: Run, result: Assessment) -> list[str]:
         problems.append("The results file is cut short.")
     if not result.failures and not any(result.outcomes[outcome] for outcome in JUDGED):
         problems.append("Nothing was checked.")
-        if header.level == "quick" and run.records and not header.selection:
-            problems[-1] += " If the subject is a sharding wrapper, its cases begin at --level standard."
+        if header.selection and not header.planned:
+            problems[-1] += f" No case matches {header.selection}; `conformance list` shows the ids."
+        elif header.level == "quick" and run.records and not header.selection:
+            problems[-1] += " A subject needs one of the six layers, or a ShardedModule and --level standard."
     absent = _absent_shards(header)
     if absent and len(header.shards) > 1:
         problems.append(f"The merged runs lack {count(absent, 'shard')}.")
@@ -207,9 +209,11 @@ def _disagreement_sentences(disagreements: list[Disagreement]) -> list[str]:
 
 def _not_checked(run: Run, result: Assessment) -> list[str]:
     header, sentences = run.header, []
-    if any(device.simulated for device in header.devices):
-        names = ", ".join(device.name for device in header.devices if device.simulated)
+    used = run.devices_used()
+    if names := ", ".join(device.name for device in used if device.simulated):
         sentences.append(f"Real GPU behaviour on {names}: those results come from the simulator.")
+    if names := ", ".join(device.name for device in header.devices if device not in used):
+        sentences.append(f"Anything on {names}: no case ran there.")
     if header.selection:
         sentences.append(f"Cases outside {header.selection}.")
     if absent := _absent_shards(header):
@@ -226,5 +230,7 @@ def _not_checked(run: Run, result: Assessment) -> list[str]:
     shown = 12
     sentences += [f"{count(n, 'case')} {outcome}: {reason}" for (outcome, reason), n in reasons[:shown]]
     if rest := sum(n for _, n in reasons[shown:]):
-        sentences.append(f"{count(rest, 'more case')} unsupported or skipped, for other reasons.")
+        sentences.append(
+            f"{count(rest, 'more case')} unsupported or skipped, for reasons that the report gives."
+        )
     return sentences

@@ -72,6 +72,11 @@ class Run:
     records: list[Record] = field(default_factory=list)
     cut_short: bool = False  # the last line was incomplete, and is left out
 
+    def devices_used(self) -> list[DeviceInfo]:
+        """Those on which a case ran. Before any has, all that were chosen."""
+        names = {record.device for record in self.records}
+        return [device for device in self.header.devices if device.name in names or not names]
+
     def unfinished(self) -> list[tuple[str, str]]:
         """The planned (case, device) items that have no record."""
         done = {(record.case, record.device) for record in self.records}

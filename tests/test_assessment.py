@@ -99,6 +99,17 @@ def test_only_devices_of_one_kind_owe_each_other_their_bits(digests, kinds, clai
     assert result.conforms == (not odd)
 
 
+def test_a_device_on_which_nothing_ran_is_not_claimed():
+    devices = [DeviceInfo(name, True, name) for name in ("sim:sm_80", "sim:sm_90a")]
+    sentences = assess(run(record("pass", device="sim:sm_80"), devices=devices)).not_checked
+    assert "Anything on sim:sm_90a: no case ran there." in sentences
+    assert sum("sm_90a" in sentence for sentence in sentences) == 1
+
+
+def test_a_selection_that_matches_nothing_is_named():
+    assert "No case matches -k Linaer" in assess(run(selection="-k Linaer")).problems[0]
+
+
 def test_the_repeat_command_survives_a_shell():
     subject = "my dir/it's $(here).py"
     words = shlex.split(repeat_command(Header(subject=subject), record("fail", device="cuda:1#2@node7")))

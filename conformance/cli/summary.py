@@ -95,7 +95,7 @@ def _verdict(out: Console, run: Run, assessment: Assessment) -> None:
         f"{assessment.outcomes[name]:,} {name}" for name in get_args(Outcome) if assessment.outcomes[name]
     ]
     devices = ", ".join(
-        device.name + (" (simulated)" if device.simulated else "") for device in header.devices
+        device.name + (" (simulated)" if device.simulated else "") for device in run.devices_used()
     )
     out.print()
     if header.note:

@@ -49,13 +49,14 @@ class LayerReport:
         details = []
         if self.divergence:
             details.append(", ".join(finding.tensor for finding in self.divergence.findings))
-        elif sharp := [share for share in self.resolution.values() if share < 1]:
-            details.append(f"to within {max(sharp):.1e} of each tensor's norm")
+        elif sharp := {name: share for name, share in self.resolution.items() if share < 1}:
+            widest = max(sharp, key=sharp.__getitem__)
+            details.append(f"an error of {100 * sharp[widest]:.3g}% in {widest} is the most that could pass")
         if loose := [name for name, share in self.resolution.items() if not share < 1]:
             details.append(f"the bound on {', '.join(loose)} is too wide to tell")
         if self.not_judged:
             details.append("left out where " * bool(self.judged) + " or ".join(self.not_judged))
-        return f"{self.verdict} ({'; '.join(details) or 'it was not called'})"
+        return f"{self.verdict} ({'; '.join(details) or 'it was not called in a chosen step'})"
 
 
 @dataclass
