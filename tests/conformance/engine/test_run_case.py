@@ -1,5 +1,7 @@
 """How a case ends. That faults are caught, and variants are not, is tested with the fault catalogue."""
 
+import gc
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -39,6 +41,23 @@ def test_a_record_says_what_was_checked_and_how_much_of_each_bound_was_used():
     assert record.checked["MEM-1"] is None
     assert "MG-6" not in record.checked
     assert run("Linear:data-integers").checked["VAL-1"] is None
+
+
+@pytest.mark.parametrize(
+    "case_id", ["Linear:delay-each:recipe-block", "Linear:fused:attach-getter:flags-flag:hook"]
+)
+def test_a_finished_case_keeps_no_layer_alive(case_id):
+    layers = weakref.WeakSet()
+
+    def linear(*sizes, **options):
+        layers.add(layer := refimpl.Linear(*sizes, **options))
+        return layer
+
+    subject = Subject("theirs", SimpleNamespace(**vars(refimpl) | {"Linear": linear}))
+    with refimpl.record():  # whose hooks hold the layer, as many a subject's graph does
+        assert run_case(parse(case_id), subject, CPU).outcome == "pass"
+    gc.collect()
+    assert not layers
 
 
 def test_the_digest_follows_the_bits():
