@@ -45,8 +45,8 @@ _CLAUSES = [
            "The output and a returned norm output match the reference. Sums are as good as fp32 in any "
            "order. A product may be rounded to the activation dtype before its bias is added, and so may "
            "the result of each stage and the activated half of a gate. A norm rounds once, unless the "
-           "subject declares `narrow_affine`. NaN and infinity are not hidden, and do not spread to other "
-           "rows."),
+           "subject declares `narrow_affine`. NaN and infinity do not spread to other rows, and only a ReLU "
+           "or a clamp may hide them."),
     Clause("VAL-2", "The input gradient is right", VALUE,
            "The input gradient matches the reference, with the gradient of a returned norm output included. "
            "The gradient between two stages may be rounded to the activation dtype."),

@@ -141,6 +141,8 @@ class Case:
     int32: bool = option(False, "The tensor of `m_splits` is int32, not int64.", layers=GROUPED)
     nested: bool = option(False, "Each call has an FP8 `autocast` of its own inside an enabled one. Without "
                           "a recipe, its own is disabled.", layers=GEMM_LAYERS)
+    refilled: bool = option(False, "Every call gets the same `m_splits` object, refilled once the last "
+                            "call's backward is over.", layers=GROUPED)
     # fmt: on
 
     @cached_property

@@ -145,6 +145,7 @@ def corners(layer: str) -> Iterator[Case]:
         grid(**SMALL, dy="pooled", made="reused"),
         grid(**SMALL, autocast="on", steps=2),  # a cast of the parameters must not outlive a step
         grid(rows=32, dtype="fp16", data="overflow", fused=[False, True]),
+        grid(splits=(9, 2, 3), width=16, out=16, data="nonfinite"),  # in the first expert's dY
         grid(splits=(2, 1, 3), width=16, out=16, frozen=[("middle",)]),
         grid(splits=(2, 1, 3), width=16, out=16, splits_as="tensor", int32=True),
         grid(splits=tuple(expert % 3 for expert in range(67)), width=8, out=8),
@@ -223,6 +224,8 @@ def sequences(layer: str) -> Iterator[Case]:
         layer,
         # Above 32 rows, every call has the same shape.
         grid(**exact | {"rows": 33}, fused=True, delay="end", micro=9 if layer == "Linear" else 2),
+        grid(**exact, delay="end", micro=2, frozen=[("first",), ("last",)]) if layer in MLP else iter(()),
+        grid(**exact, refilled=True, micro=2, splits_as=["list", "tensor"]),
         grid(**SMALL, schedule="retain", activation="swiglu"),
         grid(**SMALL, schedule="retain", norm="RMSNorm", fused=True),
     )

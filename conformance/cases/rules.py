@@ -53,6 +53,10 @@ RULES: list[tuple[Callable[[Case], object], str]] = [
         "select probes a fused norm or a quantizer",
     ),
     (lambda c: c.int32 and c.splits_as != "tensor", "int32 needs splits in a tensor"),
+    (
+        lambda c: c.refilled and (not _is_one_plain_call(c) or c.delay == "end" or c.evaluate != "off"),
+        "refilled needs each call to be over before the next begins, and no evaluation",
+    ),
     (lambda c: c.no_offset and not c.tuned, "no_offset needs tuned"),
     (
         lambda c: (

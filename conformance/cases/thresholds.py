@@ -32,6 +32,7 @@ def shapes(layer: str) -> list[Options]:
     if layer in GROUPED:
         many, uneven = tuple(1 + expert % 2 for expert in range(65)), (1, 300, 1, 2, 1, 1, 3, 1)
         found += [NARROW | {"splits": many}, NARROW | {"splits": uneven}]
+        found += [NARROW | {"splits": (8, 8, 8)}]  # for which a batched GEMM will do
     return found
 
 

@@ -269,7 +269,11 @@ class Steps:
         results = ", ".join(
             [f"y{n}", *[f"bias{n}"] * (case.bias == "returned"), *[f"ln_out{n}"] * (case.ln_out != "off")]
         )
-        rest = self.splits(call.splits) + f", is_first_microbatch={call.first}" * (call.first is not None)
+        splits = self.splits(call.splits)
+        if case.refilled:
+            self.say(f"m_splits{'[:]' * bool(call.index)} = {splits[2:].removeprefix('m_splits := ')}")
+            splits = ", m_splits"
+        rest = splits + f", is_first_microbatch={call.first}" * (call.first is not None)
         module, recompute = MODULES[call.module], case.recompute if call.index >= 0 else "off"
         if recompute in ("reentrant", "checkpoint"):
             self.say(f"def forward{n}(x):")

@@ -16,7 +16,7 @@ from conformance.cases.parameters import slots
 from conformance.cases.program import Call, Step, module_count
 from conformance.engine import fp8_regions, streams
 from conformance.engine.books import FLAG, Books
-from conformance.engine.calls import Results, invoke
+from conformance.engine.calls import Results, arguments_after, invoke
 from conformance.engine.construction import build
 from conformance.engine.data import Data
 from conformance.engine.memory import Watch, lay_out, leading_shape, shares_storage
@@ -37,6 +37,7 @@ class Actor:
         self.old_storages: list[StorageWeakRef] = []
         self.placeholders: list[Tensor] = []  # some that are known to be arbitrary
         self.wgrad_hook_calls: list[Tensor | None] | None = None  # what each call found written
+        self._arguments: list[Any] = []  # what follows the input, where calls share it
         self._embedded: dict[int, Tensor] = {}
         self._autocast: ExitStack | None = None
         if case.delay != "off" and hasattr(self.modules[0], "register_wgrad_accumulation_and_reduce_hooks"):
@@ -167,7 +168,12 @@ class Actor:
         return nullcontext() if self.case.inside else fp8_regions.region(self.namespace, self.case)
 
     def _invoke(self, call: Call, x: Tensor) -> Results:
-        return invoke(self.modules[call.module], self.case, call, x, self.namespace)
+        arguments = arguments_after(x, self.case, call)
+        if self.case.refilled:
+            self._arguments = self._arguments or arguments
+            self._arguments[0][:] = arguments[0]
+            arguments = self._arguments
+        return invoke(self.modules[call.module], self.case, call, x, self.namespace, arguments)
 
     def _forward(self, step: Step) -> None:
         if self.case.embedding != "off" and self.first_weight.slot.trainable:

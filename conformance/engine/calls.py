@@ -40,7 +40,7 @@ def invoke(
 ) -> Results:
     """`namespace` is the subject, whose own `checkpoint` and `autocast` an FP8 case needs.
 
-    `prepared` stands for `arguments_after`, whose copy from the host a graph could not capture.
+    `prepared` stands for `arguments_after`, for a caller that keeps those objects.
     """
     arguments = arguments_after(x, case, call) if prepared is None else prepared
     options = {} if call.first is None else {"is_first_microbatch": call.first}

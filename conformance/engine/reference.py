@@ -15,7 +15,7 @@ from conformance.engine.data import Data
 
 # The options that must make no difference, and which the reference therefore leaves at their defaults.
 NEUTRAL = (
-    *("autocast", "repeat", "dims", "x", "dy", "splits_as", "int32"),
+    *("autocast", "repeat", "dims", "x", "dy", "splits_as", "int32", "refilled"),
     *("recompute", "keep_input", "inside", "made", "resume", "nested", "stream"),
 )
 

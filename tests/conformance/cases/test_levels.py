@@ -11,8 +11,8 @@ from conformance.cases.program import program
 
 # For each level: how many ids its file had when this was last brought up to date, and their hash.
 PINNED = {
-    "quick": (1722, "4ea2000d4fa825d6"),
-    "standard": (2861, "631ef28e5fc32975"),
+    "quick": (1728, "987c6a9a3f66c13e"),
+    "standard": (2870, "d3f642dc7bdda863"),
     "full": (80, "66db260b0dc222bc"),
 }
 
