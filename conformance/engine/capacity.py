@@ -18,8 +18,12 @@ from conformance.engine.signals import Skipped
 # Multiply-adds beyond which the reference moves to the subject's GPU. Below, it stays on the CPU, which is
 # quicker and does not share a faulty GPU's mistakes.
 LARGE = 2**28
-MOST_SIMULATED = 2**36  # multiply-adds; the simulator takes minutes for this many
+# The most multiply-adds without a GPU, as powers of two. The simulator takes a minute for its share, and at
+# four times as many it would take a persistent block for an endless loop.
+MOST_ON_A_CPU, MOST_SIMULATED = 36, 33
 SMALL = 2**30  # bytes that any machine is taken to have free
+# The simulator's hazard checks keep a record of what a launch writes: about this many bytes for each element.
+TRACKED = 16
 
 
 def _multiply_adds(case: Case) -> int:
@@ -31,6 +35,10 @@ def reference_device(case: Case, device: Device) -> str:
     return device.torch_device if _multiply_adds(case) > LARGE else "cpu"
 
 
+def _tracks_hazards(device: Device) -> bool:
+    return device.simulated and os.environ.get("FASTIMPL_SIM_CHECK") != "0"
+
+
 def _bytes_needed(case: Case, device: Device) -> int:
     element = 4 if case.dtype == "fp32" or case.autocast != "off" else 2
     # Each tensor between two stages exists with its gradient. The judge peaks below 40 float64 copies.
@@ -39,14 +47,16 @@ def _bytes_needed(case: Case, device: Device) -> int:
     weights = len(case.m_splits) * sum(out * width for out, width in case.projections)
     calls = case.micro * (1 + (case.graph != "single"))
     needed = 2 * element * activations * case.repeat * calls + 40 * 8 * (activations + weights) * calls
+    needed += TRACKED * sum(case.m_splits) * case.repeat * case.widest * _tracks_hazards(device)
     return needed + device.is_gpu * element * VAST * [case.x, case.dy].count("vast")
 
 
 @contextmanager
 def room(case: Case, device: Device) -> Iterator[None]:
     """Skips a case that does not fit. Large cases take turns, or two workers would claim the same memory."""
-    if not device.is_gpu and _multiply_adds(case) * case.repeat > MOST_SIMULATED:
-        raise Skipped("needs a GPU: it has more than 2^36 multiply-adds")
+    most = MOST_SIMULATED if device.simulated else MOST_ON_A_CPU
+    if not device.is_gpu and _multiply_adds(case) * case.repeat > 2**most:
+        raise Skipped(f"needs a GPU: it has more than 2^{most} multiply-adds")
     needed = _bytes_needed(case, device)
     with ExitStack() as turn:
         if needed > SMALL:
@@ -59,7 +69,6 @@ def room(case: Case, device: Device) -> Iterator[None]:
                 )
                 free = psutil.virtual_memory().available
             if needed > free:
-                raise Skipped(
-                    f"needs about {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} are free"
-                )
+                sizes = f"needs about {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} are free"
+                raise Skipped(sizes + "; FASTIMPL_SIM_CHECK=0 needs less" * _tracks_hazards(device))
         yield

@@ -41,6 +41,7 @@ class Shadow {
   __attribute__((noinline)) void split(Chunk& chunk, int splits) {
     u32 old = chunk.fine;
     if (splits > chunk.room) {
+      if (fine_.size() > ~u32{0} - 16) throw std::bad_alloc();  // `fine` could not index it
       chunk.fine = fine_.size();
       chunk.room = splits;
       fine_.resize(fine_.size() + (1 << splits));

@@ -11,6 +11,7 @@ import refimpl
 from conformance.cases import parse, plan
 from conformance.devices import Device, default_devices, parse_device, require_match
 from conformance.engine import capacity, run_case
+from conformance.engine.signals import Skipped
 from conformance.errors import UsageError
 from conformance.subjects import Subject, from_module, load
 
@@ -164,6 +165,22 @@ def test_a_case_that_does_not_fit_is_skipped_with_the_reason(monkeypatch):
     record = run("Linear:rows-17:width-32768:out-16:repeat-4096")
     assert record.outcome == "skipped"
     assert "GiB of memory, and 1.0 are free" in record.message
+
+
+def test_a_gemm_that_the_simulator_would_take_for_endless_is_skipped():
+    case = parse("Linear:rows-512:width-4096:out-4096:repeat-4")
+    with pytest.raises(Skipped, match="multiply-adds"), capacity.room(case, Device("sim:sm_90a")):
+        pass
+
+
+def test_the_simulators_hazard_checks_count_towards_a_cases_memory(monkeypatch):
+    monkeypatch.setattr(capacity.psutil, "virtual_memory", lambda: SimpleNamespace(available=20 * 2**30))
+    case, device = parse("RMSNorm:rows-17:width-32768:repeat-4096"), Device("sim:sm_80")
+    monkeypatch.setenv("FASTIMPL_SIM_CHECK", "0")
+    with capacity.room(case, device):
+        monkeypatch.delenv("FASTIMPL_SIM_CHECK")
+    with pytest.raises(Skipped, match="FASTIMPL_SIM_CHECK=0"), capacity.room(case, device):
+        pass
 
 
 @pytest.mark.parametrize(
