@@ -1,6 +1,7 @@
 """How a case ends. That faults are caught, and variants are not, is tested with the fault catalogue."""
 
 import gc
+import os
 import weakref
 from types import SimpleNamespace
 
@@ -167,7 +168,16 @@ def test_a_case_that_does_not_fit_is_skipped_with_the_reason(monkeypatch):
     assert "GiB of memory, and 1.0 are free" in record.message
 
 
-def test_a_gemm_that_the_simulator_would_take_for_endless_is_skipped():
+@pytest.mark.parametrize(
+    ("case_id", "lifted"), [("RMSNorm", False), ("Linear:rows-512:width-1024:out-1024", True)]
+)
+def test_only_a_large_case_lifts_the_simulators_limit_on_steps(case_id, lifted):
+    with capacity.room(parse(case_id), Device("sim:sm_80")):
+        assert (capacity.STEP_LIMIT in os.environ) == lifted
+    assert capacity.STEP_LIMIT not in os.environ
+
+
+def test_a_real_models_gemm_is_left_to_a_gpu():
     case = parse("Linear:rows-512:width-4096:out-4096:repeat-4")
     with pytest.raises(Skipped, match="multiply-adds"), capacity.room(case, Device("sim:sm_90a")):
         pass
