@@ -15,9 +15,10 @@ from conformance.runner.hosts import Host
 from conformance.runner.settings import Settings
 
 _DESCRIBE = """
-import importlib, json
+import gc, importlib, json
 from conformance.errors import UsageError
 from conformance.plain_data import to_plain
+gc.disable()  # this process only imports, and ends
 backend, subject, devices = channel.receive()
 try:
     channel.send(json.dumps(to_plain(importlib.import_module(backend).describe(subject, devices))))

@@ -1,5 +1,6 @@
 """The pytest plugin inside a worker: one test item per (case, device), and one report per item."""
 
+import gc
 import importlib
 import json
 import os
@@ -81,6 +82,7 @@ class Worker:
         return True
 
     def _load(self) -> None:
+        gc.set_threshold(10_000)  # imports and the simulator's assembler make many objects and no garbage
         try:
             backend = importlib.import_module(self.job.backend)
             self.subject = backend.LoadedSubject(
