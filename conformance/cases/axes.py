@@ -116,17 +116,22 @@ def values(name: str) -> list[Any]:
     return _NUMBERS.get(name) or [choice for choice in choices if (name, choice) not in _UNPAIRED]
 
 
+def own(layer: str, by_option: dict[str, Any]) -> dict[str, Any]:
+    """The entries for the options that the layer has."""
+    return {name: entry for name, entry in by_option.items() if name in options_of(layer)}
+
+
 def axes(layer: str, names: list[str]) -> dict[str, list[Any]]:
     return {name: values(name) for name in names if name in options_of(layer)}
 
 
 def branch_axes(layer: str) -> dict[str, list[Any]]:
-    return {name: choices for name, choices in _BRANCHES.items() if name in options_of(layer)}
+    return own(layer, _BRANCHES)
 
 
 def fp8_axes(layer: str) -> dict[str, list[Any]]:
     every = {name: FP8_VALUES.get(name) or values(name) for name in (*FP8, *FP8_VALUES)}
-    return {name: choices for name, choices in every.items() if name in options_of(layer)}
+    return own(layer, every)
 
 
 def companions(case: Case) -> dict[str, Any]:

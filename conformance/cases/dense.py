@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from conformance.cases.axes import values
-from conformance.cases.case import GEMM_LAYERS, MLP, Case, options_of
+from conformance.cases.axes import own, values
+from conformance.cases.case import GEMM_LAYERS, MLP, Case
 from conformance.cases.pairwise import cover
 
 Axes = dict[str, list[Any]]
@@ -71,22 +71,18 @@ WITH_FP8: Axes = {
 }
 
 
-def own_axes(layer: str, axes: Axes) -> Axes:
-    return {name: choices for name, choices in axes.items() if name in options_of(layer)}
-
-
 def cases(layer: str, have: list[Case]) -> Iterator[Case]:
     """What `have` lacks. It must grow by each case as that is yielded."""
 
     def base(**options: Any) -> Case:
-        return Case(layer, **{name: value for name, value in options.items() if name in options_of(layer)})
+        return Case(layer, **own(layer, options))
 
     tiny = base(rows=12, splits=(5, 0, 7), width=16, out=24, ffn=24)
     for axes in (COMMON, COMMON | RARER, *([WITH_ACTIVATIONS] if layer in MLP else [])):
-        yield from cover(tiny, own_axes(layer, axes), _as_tiny(have, tiny))
+        yield from cover(tiny, own(layer, axes), _as_tiny(have, tiny))
     if layer in GEMM_LAYERS:
         least = base(recipe="delayed", steps=3, splits=(32, 0, 32), width=32, ffn=32)
-        yield from cover(least, own_axes(layer, WITH_FP8), [case for case in have if case.fp8])
+        yield from cover(least, own(layer, WITH_FP8), [case for case in have if case.fp8])
 
 
 def _as_tiny(cases: list[Case], tiny: Case) -> list[Case]:

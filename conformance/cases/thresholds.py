@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from conformance.cases.case import GEMM_LAYERS, GROUPED, Case, options_of
-from conformance.cases.dense import COMMON, own_axes
+from conformance.cases.axes import own
+from conformance.cases.case import GEMM_LAYERS, GROUPED, Case
+from conformance.cases.dense import COMMON
 from conformance.cases.directed import Options, valid
 from conformance.cases.pairwise import cover
 
@@ -37,10 +38,9 @@ def shapes(layer: str) -> list[Options]:
 
 
 def _with(layer: str, shape: Options, options: Options) -> Iterator[Case]:
-    known = {name: value for name, value in options.items() if name in options_of(layer)}
     # Whole numbers make a long GEMM exact, where a bound would be too wide to show a lost row.
     data = {"data": "integers"} if layer in GEMM_LAYERS else {}
-    return valid(layer, iter([shape | data | known]))
+    return valid(layer, iter([shape | data | own(layer, options)]))
 
 
 def quick(layer: str) -> Iterator[Case]:
@@ -53,4 +53,4 @@ def quick(layer: str) -> Iterator[Case]:
 def standard(layer: str) -> Iterator[Case]:
     for shape in shapes(layer):
         for base in _with(layer, shape, {}):
-            yield from cover(base, own_axes(layer, PAIRED), [], most_work=math.inf)
+            yield from cover(base, own(layer, PAIRED), [], most_work=math.inf)

@@ -31,10 +31,11 @@ def construct(namespace: Any, case: Case, dtype: torch.dtype, device: str, **ext
                 raise
             module = layer(*sizes(case), **options).to(device)
     except (TypeError, ValueError, AssertionError) as error:
-        # A rejected keyword that the suite never passed is a slip in the subject, and no refusal.
-        complaint = rejected_keyword(error) or str(error)
-        names = [*options, "device"] if rejected_keyword(error) else options
-        if any(re.search(rf"\b{name}\b", complaint) for name in names):
+        if keyword := rejected_keyword(error):  # one that the suite never passed is a slip in the subject
+            refused = keyword in (*options, "device")
+        else:
+            refused = any(re.search(rf"\b{name}\b", str(error)) for name in options)
+        if refused:
             raise Unsupported(f"{case.layer} rejects an option: {error}") from error
         raise
     for name in options.keys() & {"single_grouped_weight", "single_grouped_bias"}:
