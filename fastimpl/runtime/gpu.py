@@ -90,7 +90,7 @@ def encode_tensor_map(description: TensorMap) -> bytes:
     tensor = description.tensor
     return _encode(
         tensor.get_device(),
-        tensor.data_ptr(),
+        description.address,
         tensor.dtype,
         description.dims,
         description.strides,
