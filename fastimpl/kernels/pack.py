@@ -14,7 +14,7 @@ PACK_BYTES = 16
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 BYTE_CODE = 3
 
-_ELEMENTS = {torch.float32: "float", torch.bfloat16: "Bf16", torch.float16: "Fp16"}
+ELEMENTS = {torch.float32: "float", torch.bfloat16: "Bf16", torch.float16: "Fp16"}
 
 
 def kernel(source: str, name: str) -> Kernel:
@@ -29,7 +29,7 @@ def kernel(source: str, name: str) -> Kernel:
 
 def kernel_per_dtype(source: str, template: str) -> dict[torch.dtype, Kernel]:
     """`template` has `{}` where the element type goes."""
-    return {dtype: kernel(source, template.format(element)) for dtype, element in _ELEMENTS.items()}
+    return {dtype: kernel(source, template.format(element)) for dtype, element in ELEMENTS.items()}
 
 
 def portable(kernels: Iterable[Kernel]) -> Variants:
