@@ -6,6 +6,8 @@ gradient goes. Start with `linear.py`, and for FP8 with `quant/gemm.py`.
 """
 
 from . import pickled_names
+from .attention.dot_product import DotProductAttention
+from .attention.rope import RotaryPositionEmbedding, apply_rotary_pos_emb
 from .cat import noop_cat
 from .grouped_linear import GroupedLinear
 from .handoff import clear_placeholders
@@ -40,6 +42,7 @@ CONFORMANCE = {"claims": ["deterministic", "shared_placeholder", "quantizers"]}
 
 __all__ = [
     "DelayedScaling",
+    "DotProductAttention",
     "Float8BlockQuantizer",
     "Float8BlockScaling",
     "Float8CurrentScaling",
@@ -56,7 +59,9 @@ __all__ = [
     "MXFP8Quantizer",
     "QuantizedTensor",
     "RMSNorm",
+    "RotaryPositionEmbedding",
     "ShardedModule",
+    "apply_rotary_pos_emb",
     "autocast",
     "checkpoint",
     "clear_placeholders",

@@ -55,6 +55,10 @@ class _Exchange(torch.autograd.Function):
         return ctx.adjoint(grad, ctx.group), None, None, None
 
 
+def exchange(x: Tensor, group: Group, collective: Collective, adjoint: Collective) -> Tensor:
+    return _Exchange.apply(x, group, collective, adjoint)
+
+
 @dataclass(frozen=True)
 class Sharding:
     """How one GEMM's weight is cut: by output features ("column"), by input features ("row") or not."""
@@ -68,18 +72,18 @@ class Sharding:
         if self.mode != "column":
             return x
         if not self.sequence_parallel:
-            return _Exchange.apply(x, self.group, identity, all_reduce)
+            return exchange(x, self.group, identity, all_reduce)
         check_sequence(x, 1)
-        return _Exchange.apply(x, self.group, all_gather, reduce_scatter)
+        return exchange(x, self.group, all_gather, reduce_scatter)
 
     def after(self, y: Tensor) -> Tensor:
         """A row shard yields a partial Y, and needs every token's dY."""
         if self.mode != "row":
             return y
         if not self.sequence_parallel:
-            return _Exchange.apply(y, self.group, all_reduce, identity)
+            return exchange(y, self.group, all_reduce, identity)
         check_sequence(y, dist.get_world_size(self.group))
-        return _Exchange.apply(y, self.group, reduce_scatter, all_gather)
+        return exchange(y, self.group, reduce_scatter, all_gather)
 
 
 def check_sequence(x: Tensor, shares: int) -> None:
