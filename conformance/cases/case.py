@@ -11,7 +11,8 @@ from typing import Any
 
 from conformance.errors import UsageError
 from conformance.layers.description import Layer, Parameter
-from conformance.layers.options import OPTIONS, OPTIONS_OF, Option, Options
+from conformance.layers.option import Option
+from conformance.layers.options import OPTIONS, OPTIONS_OF, Options
 from conformance.layers.recipes import RECIPES, Fp8Setting
 from conformance.layers.registry import CLASSES, DESCRIPTIONS
 
@@ -61,7 +62,10 @@ class Case(Options):
     @property
     def m_splits(self) -> tuple[int, ...]:
         """Rows of each group before `repeat`. A dense layer is one group."""
-        return self.splits if DESCRIPTIONS[self.layer].grouped else (self.rows,)
+        kind = DESCRIPTIONS[self.layer]
+        if kind.grouped:
+            return self.splits
+        return (self.rows if kind.has_rows else self.description.own_rows,)
 
     @property
     def world_size(self) -> int:
@@ -86,7 +90,7 @@ class Case(Options):
     @cached_property
     def widths(self) -> list[int]:
         """Of every input and every stage's result."""
-        return [width for _, width in self.description.shapes(sum(self.m_splits)).values()]
+        return [shape[-1] for shape in self.description.shapes(sum(self.m_splits)).values()]
 
     @property
     def widest(self) -> int:

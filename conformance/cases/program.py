@@ -120,6 +120,8 @@ def _splits(case: Case, index: int) -> tuple[int, ...]:
     """Calls differ in shape, so that a layer cannot get by on what it kept from the last one."""
     if case.ranks:
         return case.m_splits
+    if not case.description.has_rows:
+        return (case.description.for_call(index).own_rows,)
     if case.description.grouped:
         turn = index % len(case.splits)
         return case.splits[turn:] + case.splits[:turn]

@@ -18,12 +18,13 @@ FP8_CHECKS = ("quantizer", "shapes", "storage", "edited")
 
 def _distinct_elements(c: Case) -> int:
     wholes = [math.prod(whole.shape) for whole in c.description.wholes.values()]
-    return max([max(sum(c.m_splits), 1) * c.widest, *wholes])
+    others = [] if c.description.has_rows else c.description.elements(0)
+    return max([max(sum(c.m_splits), 1) * c.widest, *wholes, *others])
 
 
 def _freezable(c: Case) -> set[str]:
     roles = [parameter.role for parameter in c.description.parameters.values()]
-    names = {"input", *roles}
+    names = {"input", *c.description.inputs, *roles}
     if c.description.grouped and roles.count("weight") > 2:
         names.add("middle")
     return names | {"first", "last"} if roles.count("weight") > 1 else names
@@ -48,6 +49,18 @@ RULES: list[tuple[Callable[[Case], object], str]] = [
     (
         lambda c: not c.description.independent_rows and (c.repeat > 1 or c.dims > 2 or c.also == "alone"),
         "this needs a layer whose rows are independent",
+    ),
+    (
+        lambda c: not c.description.takes_dtype and c.made in ("converted", "meta", "reused"),
+        "this needs a layer that takes params_dtype",
+    ),
+    (
+        lambda c: not c.description.has_rows and c.also in ("misuse", "cat"),
+        "this check needs a layer whose input is a matrix",
+    ),
+    (
+        lambda c: not c.description.inputs and _sets(c, "x dy frozen schedule graph recompute also"),
+        "this needs a layer with an input",
     ),
     (lambda c: c.autocast != "off" and c.dtype == "fp32", "autocast needs a 16-bit dtype"),
     (lambda c: not _freezable(c).issuperset(c.frozen), "frozen names something that the layer lacks"),
@@ -288,6 +301,8 @@ RULES += [
 
 def why_invalid(case: Case) -> str | None:
     """Why the case cannot exist, or None if it can."""
+    if not case.description.has_rows and (reason := case.description.why_invalid()):
+        return reason  # the rules need its shapes
     broken = next((reason for breaks, reason in RULES if breaks(case)), None)
     return broken or _why_no_life(case) or case.description.why_invalid() or rank_rules.why_invalid(case)
 

@@ -44,7 +44,7 @@ def _judge_saved(observation: "Observation", file: Path) -> bool:
     from conformance.live.shadow_report import Divergence
 
     context = observation.context
-    shape = list(observation.given[next(iter(context.spec.inputs))].shape)
+    shape = next((list(observation.given[name].shape) for name in context.spec.inputs), "none")
     say(f"Saved: {context.source} on {context.device}, {context.dtype}, input {shape}")
     try:
         findings = judge(observation).findings

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+OPERAND_DTYPES = DTYPES | {"int32": torch.int32, "int64": torch.int64, "bool": torch.bool}
 U32 = 2.0**-24  # fp32's unit roundoff
 SMALLEST_NORMAL = 2.0**-126  # of fp32 and bf16; kernels may flush what lies below
 

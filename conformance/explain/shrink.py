@@ -15,7 +15,7 @@ from conformance.layers.options import OPTIONS, OPTIONS_OF
 from conformance.runs.records import Finding, Record
 
 COUNTS = ("steps", "micro", "ranks")
-SIZES = ("repeat", "rows", "splits", "width", "out", "ffn")
+SIZES = ("repeat", "rows", "splits", "width", "out", "ffn", *(n for n, one in OPTIONS.items() if one.size))
 # Around the edges of tiles and vectors, where a failure that depends on a size begins.
 LANDMARKS = (1, 2, 3, 4, 8, 9, 16, 17, 32, 33, 64, 65, 96, 128, 129, 144, 256, 257)
 # Options that cannot return to their defaults alone, and those that have to go with them.
@@ -138,12 +138,13 @@ def _simpler(case: Case, name: str) -> Iterator[Case]:
 
 
 def _simpler_values(name: str, value: Any) -> list[Any]:
-    if name == "splits":
+    if name in SIZES and isinstance(value, tuple):
         fewer = [value[: len(value) // 2], *(value[:n] + value[n + 1 :] for n in range(min(len(value), 8)))]
-        capped = [tuple(min(rows, most) for rows in value) for most in LANDMARKS if most < max(value)]
-        return [splits for splits in fewer if splits] + capped
+        capped = [tuple(min(rows, most) for rows in value) for most in LANDMARKS if most < max(value, default=0)]
+        return [sizes for sizes in fewer if sizes or not OPTIONS[name].default] + capped
     if name in (*COUNTS, *SIZES):
-        return [size for size in sorted({*LANDMARKS, value // 2}) if 0 < size < value]
+        unset = [0] if value and name in SIZES and not OPTIONS[name].default else []
+        return unset + [size for size in sorted({*LANDMARKS, value // 2}) if 0 < size < value]
     if name in ("frozen", "life"):
         return [value[:n] + value[n + 1 :] for n in range(len(value))]
     return [] if value == OPTIONS[name].default else [OPTIONS[name].default]

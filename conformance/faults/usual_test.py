@@ -18,6 +18,7 @@ from conformance.cases.program import Call
 from conformance.devices import Device
 from conformance.engine.drive.loop import TrainingLoop
 from conformance.engine.drive.lowering import Lowering
+from conformance.engine.drive.phrases import variable
 from conformance.engine.drive.source import SUITE
 from conformance.engine.inputs.data import Data
 from conformance.layers.options import takes
@@ -79,6 +80,8 @@ def step(subject: Subject, case: Case, device: Device) -> dict[str, Tensor]:
         )
         for name in data.layer.inputs
     ]
+    for name, expression in code.constants(call).items():
+        code.bind(variable(name, call), expression)
     with code.under(code.region()):
         code.call(call, inputs)
     with (
@@ -88,7 +91,7 @@ def step(subject: Subject, case: Case, device: Device) -> dict[str, Tensor]:
         closing(TrainingLoop(subject.module, code, device.torch_device, topics=[SUITE])) as loop,
     ):
         torch.manual_seed(0)
-        loop.run("output_1.sum().backward()")
+        loop.run("backward([output_1.sum()], [None])")
         found = {s.label: getattr(s.parameter, "main_grad", s.parameter.grad) for s in code.states}
         found |= {"output": loop.of("output", call)} | {name: loop.variables[name].grad for name in inputs}
     return {name: tensor.detach().float() for name, tensor in found.items() if tensor is not None}

@@ -1,6 +1,7 @@
 """What the harness has to know about a layer."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from functools import cache, cached_property
 from typing import Any, ClassVar, Self
@@ -9,6 +10,7 @@ from conformance.layers.stages import Activation, Norm, Projection, Role, Shape,
 
 Index = tuple[int | slice, ...]
 RETURNED_BIAS = "returned_bias"  # its name among a layer's results
+FEWEST_LINES = 16  # with fewer rows or columns, errors are too correlated for a statistical verdict
 MAX_DIMENSIONS = 64  # torch's own limit for a reduction
 
 
@@ -26,6 +28,16 @@ class Parameter:
         """How many of a call's rows stand behind its gradient."""
         group = self.index[0] if self.index else None
         return splits[group] if isinstance(group, int) else sum(splits)
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor that a call takes."""
+
+    shape: Shape
+    dtype: str = ""  # "fp32", "int32", "int64" or "bool"; by default the activation dtype
+    constant: bool = False  # it has no gradient, as no integer or mask has
+    values: list[Any] | None = None  # of a constant that is not drawn at random
 
 
 def no_keyword(default: Any) -> Any:
@@ -50,6 +62,10 @@ class Layer:
     parallel_modes: ClassVar[tuple[str, ...]] = ()  # the values of the option `parallel` on several ranks
     most_cases: ClassVar[bool] = False  # code that the layers share is checked in depth on this one
     own_cases: ClassVar[tuple[str, ...]] = ()  # ids, without the layer's name, that `quick` must have
+    without: ClassVar[tuple[str, ...]] = ()  # options of a case that it lacks, though its bases have them
+    function: ClassVar[str] = ""  # the name of the plain function that it describes, in place of a class
+    takes_dtype: ClassVar[bool] = True  # the constructor takes `params_dtype`
+    has_rows: ClassVar[bool] = True  # its tensors are matrices, with any leading dimensions; see `Operation`
 
     # What a description states
 
@@ -61,6 +77,51 @@ class Layer:
     def input_rows(self, rows: int) -> dict[str, int]:
         """The rows of each input in a case that gives the first one `rows`."""
         return dict.fromkeys(self.inputs, rows)
+
+    def input_shapes(self, rows: int | dict[str, int]) -> dict[str, Shape]:
+        counts = self.input_rows(rows) if isinstance(rows, int) else rows
+        return {name: (counts[name], width) for name, width in self.inputs.items()}
+
+    @property
+    def own_rows(self) -> int:
+        """Without `has_rows`, what stands for a call's rows."""
+        raise NotImplementedError
+
+    @property
+    def constants(self) -> dict[str, Operand]:
+        """The other tensors that forward takes. A stage's bound finds them in its `Setting`."""
+        return {}
+
+    @property
+    def dtypes(self) -> dict[str, str]:
+        """Of the operands, outputs and wholes that do not follow the activation dtype."""
+        return {}
+
+    def arguments(self, tensors: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Forward's positional arguments and keywords, from whatever stands for each input and constant."""
+        return [tensors[name] for name in self.inputs], {}
+
+    def for_call(self, index: int) -> Self:
+        """A case's call of that number. Calls may differ in their operands and arguments."""
+        return self
+
+    @property
+    def packing(self) -> tuple[tuple[str, ...], int]:
+        """The inputs that are views of one tensor, and the dimension along which it is split."""
+        return (), 0
+
+    def clauses(self, tensor: str) -> tuple[str, str]:
+        """The clauses, if it has its own, for a result such as "input.grad", and for its exact zeros."""
+        return "", ""
+
+    @property
+    def rounds_inside(self) -> bool:
+        """Whether a worst-case bound is loose enough for a statistical verdict to add to it."""
+        return len(self.stages) > 1
+
+    def errs_like_noise(self, rows: int) -> bool:
+        """Whether, on normal data, a result has enough independent errors for a statistical verdict."""
+        return min(size for shape in self.shapes(rows).values() for size in shape) >= FEWEST_LINES
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -100,7 +161,7 @@ class Layer:
 
     @property
     def kind(self) -> str:
-        return type(self).__name__
+        return self.function or type(self).__name__
 
     @property
     def width(self) -> int:
@@ -192,8 +253,7 @@ class Layer:
 
     def shapes(self, rows: int | dict[str, int]) -> dict[str, Shape]:
         """Of every input and every stage's result, from the rows of the first input or of each."""
-        counts = self.input_rows(rows) if isinstance(rows, int) else rows
-        found = {name: (counts[name], width) for name, width in self.inputs.items()}
+        found = self.input_shapes(rows)
         for stage in self.stages:
             found[stage.output] = stage.shape(*(found[name] for name in stage.inputs))
         return found
@@ -206,5 +266,7 @@ class Layer:
 
     def elements(self, rows: int | dict[str, int]) -> tuple[int, int]:
         """How many the activations of one call have, and how many the parameters."""
-        activations = sum(map(math.prod, self.shapes(rows).values()))
+        shapes = self.shapes(rows)
+        activations = sum(map(math.prod, shapes.values()))
+        activations += sum(stage.inner_elements(*map(shapes.__getitem__, stage.inputs)) for stage in self.stages)
         return activations, sum(math.prod(whole.shape) for whole in self.wholes.values())

@@ -1,11 +1,10 @@
-"""The options of a case. Each is declared here, once.
+"""The options of a case. Each is declared once.
 
 Stored ids rely on the names, the defaults and the order below, so those never change. New options go at the
-end.
+end. A family of layers may declare its own in a class of their own, which `Options` derives from.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from conformance.layers.bases import NormAlone, WithFusedNorm, WithGemm, WithNorm, WithPieces
@@ -15,13 +14,11 @@ from conformance.layers.kinds.layernorm_linear import LayerNormLinear
 from conformance.layers.kinds.layernorm_mlp import LayerNormMLP
 from conformance.layers.kinds.linear import Linear
 from conformance.layers.kinds.sharded_module import ShardedModule
+from conformance.layers.option import Option, option
 from conformance.layers.recipes import EVENTS, RECIPES, Code
 from conformance.layers.registry import DESCRIPTIONS
 from conformance.layers.stages import ACTIVATIONS
 from conformance.layers.stories import RANDOM_STORIES, STORIES
-
-Keywords = Callable[["Options"], dict[str, Any]]
-Bases = type[Layer] | tuple[type[Layer], ...]
 
 LAYOUTS = "contiguous transposed sliced strided offset broadcast vast"
 DISTRIBUTIONS = (
@@ -38,74 +35,40 @@ OWN_ALGORITHMS = {
 FAST_ACCUMULATION = {"fp8_gemm_fprop": Code("recipes_of(layers).MMParams(use_split_accumulator=False)")}
 
 
-@dataclass(frozen=True)
-class Option:
-    default: Any
-    about: str
-    choices: list[str]  # none for a switch or a number
-    layers: tuple[str, ...]
-    keyword: str | Keywords | None  # the description's field or the constructor's keyword that it sets
-    recipe_keyword: Keywords | None  # those that it sets in the case's recipe
-    reference: bool  # if not, it must make no difference, and the reference leaves it at its default
-    ordered: bool  # its words are a sequence, and not a set
-
-
-def option(
-    default: Any,
-    about: str,
-    choices: str = "",
-    layers: Bases = Layer,
-    unless: Bases = (),
-    keyword: str | Keywords | None = None,
-    recipe_keyword: Keywords | None = None,
-    reference: bool = True,
-    ordered: bool = False,
-) -> Any:
-    """It applies to the descriptions that derive from `layers`, and to a wrapper only if that is named."""
-    bases = layers if isinstance(layers, tuple) else (layers,)
-    names = tuple(
-        name
-        for name, kind in DESCRIPTIONS.items()
-        if (kind in bases if kind.wraps else issubclass(kind, bases) and not issubclass(kind, unless))
-    )
-    declared = Option(default, about, choices.split(), names, keyword, recipe_keyword, reference, ordered)
-    return field(default=default, metadata={"option": declared})
-
-
-def _norm_output(c: "Options") -> dict[str, Any]:
+def _norm_output(c: "CommonOptions") -> dict[str, Any]:
     gathered = c.ln_out == "gathered"
     return {"return_layernorm_output": c.ln_out != "off", "return_layernorm_output_gathered": gathered}
 
 
-def _activation_params(c: "Options") -> dict[str, Any]:
+def _activation_params(c: "CommonOptions") -> dict[str, Any]:
     tuned = TUNED_ACTIVATION | ({"glu_linear_offset": 0.0} if c.no_offset else {})
     tuned |= {"limit": 0.0} if c.no_limit else {}
     return {"activation_params": tuned if c.tuned else {}}
 
 
-def _pieces(c: "Options") -> dict[str, Any]:
+def _pieces(c: "CommonOptions") -> dict[str, Any]:
     half, quarter = c.out // 2, c.out // 4
     uneven = {"query": c.out - 2 * quarter, "key": quarter, "value": quarter}
     return {"pieces": {"one": {}, "equal": {"gate": half, "up": half}, "uneven": uneven}[c.pieces]}
 
 
-def _single_parameters(c: "Options") -> dict[str, Any]:
+def _single_parameters(c: "CommonOptions") -> dict[str, Any]:
     return {"single_grouped_weight": c.single != "off", "single_grouped_bias": c.single == "both"}
 
 
-def _block_dims(c: "Options") -> dict[str, Any]:
+def _block_dims(c: "CommonOptions") -> dict[str, Any]:
     square = {} if c.tiles == "none" else {f"{c.tiles}_block_scaling_dim": 2}
     return {"w_block_scaling_dim": 1} | square
 
 
-def _parallel_mode(c: "Options") -> dict[str, Any]:
+def _parallel_mode(c: "CommonOptions") -> dict[str, Any]:
     if c.parallel == "off":
         return {}
     return {"set_parallel_mode": True} if c.parallel == "both" else {"parallel_mode": c.parallel}
 
 
 @dataclass(frozen=True)
-class Options:
+class CommonOptions:
     layer: str
 
     # fmt: off
@@ -258,6 +221,11 @@ class Options:
                             "no part.", layers=(WithGemm, ShardedModule), reference=False)
     # fmt: on
 
+
+@dataclass(frozen=True)
+class Options(CommonOptions):
+    """An id spells the options of the last base first."""
+
     def settings(self) -> dict[str, Any]:
         """What the options set in the layer's description, or else in its constructor."""
         found: dict[str, Any] = {"shape": [self.width]}
@@ -277,7 +245,12 @@ class Options:
         return found
 
 
-OPTIONS: dict[str, Option] = {one.name: one.metadata["option"] for one in fields(Options) if one.metadata}
+def _declared(name: str, declared: Option) -> Option:
+    layers = tuple(layer for layer in declared.layers if name not in DESCRIPTIONS[layer].without)
+    return replace(declared, layers=layers)
+
+
+OPTIONS = {one.name: _declared(one.name, one.metadata["option"]) for one in fields(Options) if one.metadata}
 OPTIONS_OF = {
     layer: {name: declared for name, declared in OPTIONS.items() if layer in declared.layers}
     for layer in DESCRIPTIONS

@@ -1,4 +1,4 @@
-"""The stages that layers are composed of. Each reads named matrices, and gives one.
+"""The stages that layers are composed of. Each reads named tensors, and gives one.
 
 A stage only says what is computed. `engine.bounds.stages` has the error that each kind may make.
 """
@@ -6,7 +6,7 @@ A stage only says what is computed. `engine.bounds.stages` has the error that ea
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-Shape = tuple[int, int]  # rows and columns
+Shape = tuple[int, ...]  # of a matrix, rows and columns
 Role = Literal["weight", "bias", "gamma", "beta"]
 
 PLAIN_ACTIVATIONS = ("gelu", "qgelu", "relu", "srelu", "silu")
@@ -41,6 +41,10 @@ class Stage:
         return inputs[0]
 
     def multiply_adds(self, *inputs: Shape) -> int:
+        return 0
+
+    def inner_elements(self, *inputs: Shape) -> int:
+        """Of the largest tensor that the reference makes on the way, if that outgrows the operands."""
         return 0
 
     def title(self, backward: bool) -> str:

@@ -61,11 +61,13 @@ class LiveCall:
 
     def __init__(self, watcher: Watcher, arguments: Arguments, step: int, judged: bool) -> None:
         self.watcher, self.judged = watcher, judged
-        module, inputs, x = watcher.module, arguments.inputs, next(iter(arguments.inputs.values()))
+        module, inputs = watcher.module, arguments.inputs
+        x = next(iter([*inputs.values(), *module.buffers()]), torch.empty(0))
         self.spec = spec = arguments.spec
         self.delays = getattr(spec, "delay_wgrad_compute", False)
         self.parameters: dict[str, Any] = {name: getattr(module, name) for name in spec.parameters}
-        splits = arguments.others["m_splits"] if spec.grouped else [x.numel() // spec.width]
+        rows = x.numel() // spec.width if spec.has_rows else spec.own_rows
+        splits = arguments.others["m_splits"] if spec.grouped else [rows]
         first = arguments.others.get("is_first_microbatch")
         self.context = Context(
             layer=watcher.name,
@@ -90,6 +92,7 @@ class LiveCall:
         self._edges = taps.edges_of(wanted)
         self._inputs = {name: tensor.detach() for name, tensor in inputs.items()}
         self._snapshots = {name: tensor.clone() for name, tensor in self._inputs.items() if judged}
+        self._constants = {name: one.detach().clone() for name, one in arguments.constants.items() if judged}
         self._fingerprint = fingerprint(*inputs.values()) if judged and taps.checkpoint_pass() else None
         self._quantizes_results = bool(arguments.others.get("fp8_output") or arguments.others.get("fp8_grad"))
         self._scales: dict[str, Tensor] = {}  # the delayed scales that the call used
@@ -170,18 +173,23 @@ class LiveCall:
 
     def _judge_forward(self, outputs: dict[str, Tensor], biases: list[Any]) -> None:
         context, spec, module = self.context, self.spec, self.watcher.module
-        x, dtype = next(iter(self._snapshots.values())), outputs["output"].dtype
+        x = next(iter(self._snapshots.values()), outputs["output"])
+        dtype = (x if "output" in spec.dtypes else outputs["output"]).dtype
         context.dtype = DTYPE_NAMES[dtype]
         if dtype == torch.float32 and any(stage.multiplies for stage in spec.stages):
             context.tf32 = "tf32" in self.watcher.declared or (x.is_cuda and _cublas_may_use_tf32(module))
         context.narrow_affine = "narrow_affine" in self.watcher.declared
-        observation = Observation(replace(context, breaches=[]), self._snapshots | self._scales)
+        context.narrow_scores = "narrow_scores" in self.watcher.declared
+        observation = Observation(
+            replace(context, breaches=[]), self._snapshots | self._constants | self._scales
+        )
         observation.given |= {name: parameter.detach() for name, parameter in self.parameters.items()}
         log, shapes = _Violations(observation.context.breaches), observation.shapes()
         for name, tensor in outputs.items():
-            trailing = spec.shape if shapes[name][1] == spec.width else [shapes[name][1]]
+            trailing = spec.shape if shapes[name][-1] == spec.width else [shapes[name][-1]]
+            shape = [*x.shape[: -len(spec.shape)], *trailing] if spec.has_rows else shapes[name]
             try:
-                require_shape(name, tensor, [*x.shape[: -len(spec.shape)], *trailing])
+                require_shape(name, tensor, shape)
                 observation.found[name] = tensor.detach()
             except Malformed as error:
                 log.malformed(error)
@@ -240,7 +248,7 @@ class LiveCall:
         self._open.given |= self._scales | {
             name: parameter.detach() for name, parameter in self.parameters.items()
         }
-        self._open.given |= {name: x.clone() for name, x in self._inputs.items()}
+        self._open.given |= self._constants | {name: x.clone() for name, x in self._inputs.items()}
         for name in self.fused:
             weight = self.parameters[name]
             zeros = bool(getattr(weight, "zero_out_wgrad", False))

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+from collections.abc import Container
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from conformance.cases.rules import fp8_sizes_fit
 from conformance.contract import CLAUSES
-from conformance.engine.floats import DTYPES
+from conformance.engine.floats import DTYPES, OPERAND_DTYPES
 from conformance.errors import UsageError
 from conformance.files import open_regular
 from conformance.layers.description import Layer
@@ -142,6 +143,8 @@ def _check_tensors(observation: Observation) -> None:
             key: [slot_count(spec, key)]
             for key in list(SCALE_SLOTS)[: 1 if context.phase == "forward" else 2]
         }
+    drawn = {name: one for name, one in spec.constants.items() if one.values is None}
+    given |= {name: list(one.shape) for name, one in drawn.items()}
     for name in (*spec.inputs, *given):
         if name not in observation.given:
             raise Mismatch(f"the tensor given/{name} is missing")
@@ -155,20 +158,21 @@ def _check_tensors(observation: Observation) -> None:
         given |= {f"grad_{name}": shape for name, shape in outputs.items()}
     for section, shapes in zip(SECTIONS, (given, found, found), strict=True):
         for name, tensor in getattr(observation, section).items():
-            _check_tensor(
-                f"{section}/{name[:80]}", tensor, shapes.get(name), name in (*parameters, *SCALE_SLOTS)
-            )
-    first = next(iter(spec.inputs))
-    if list(observation.given[first].shape[-len(spec.shape) :]) != spec.shape:
+            exactly = name in (*parameters, *SCALE_SLOTS) or not spec.has_rows
+            own = OPERAND_DTYPES.get(drawn[name].dtype) if name in drawn else None
+            dtypes = DTYPES.values() if own is None or own.is_floating_point else [own]
+            _check_tensor(f"{section}/{name[:80]}", tensor, shapes.get(name), exactly, dtypes)
+    first = next(iter(spec.inputs), "")
+    if spec.has_rows and list(observation.given[first].shape[-len(spec.shape) :]) != spec.shape:
         raise Mismatch(f"the tensor given/{first} does not end in the dimensions {spec.shape}")
     if not (observation.found or context.breaches):
         raise Mismatch("it holds no result")
 
 
-def _check_tensor(key: str, tensor: Tensor, shape: list[int] | None, exactly: bool) -> None:
+def _check_tensor(key: str, tensor: Tensor, shape: list[int] | None, exactly: bool, dtypes: Container[object]) -> None:
     if shape is None:
         raise Mismatch(f"the tensor {key} does not belong to this layer")
-    if tensor.dtype not in DTYPES.values():
+    if tensor.dtype not in dtypes:
         raise Mismatch(f"the tensor {key} has the dtype {tensor.dtype}")
     if list(tensor.shape) != shape if exactly else tensor.numel() != math.prod(shape):
         raise Mismatch(f"the tensor {key} has the shape {list(tensor.shape)}, which does not fit {shape}")

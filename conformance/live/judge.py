@@ -87,7 +87,7 @@ def _roomy_device(observation: Observation) -> torch.device:
     # At least one row, since a norm's parameters are as large as that.
     rows = {name: max(shape[0], 1) for name, shape in observation.shapes().items()}
     needed = 8 * COPIES * sum(spec.elements(rows))
-    device = observation.given[next(iter(spec.inputs))].device
+    device = next((observation.given[name].device for name in spec.inputs), torch.device('cpu'))
     if device.type == "cuda" and needed < torch.cuda.mem_get_info(device)[0]:
         return device
     if needed > ALWAYS_FITS and needed > psutil.virtual_memory().available:
@@ -107,8 +107,10 @@ class LiveOperands:
         self.spec, self.dtype, fp8 = self.context.spec, DTYPES[self.context.dtype], self.context.fp8
         shapes = observation.shapes()
         self.inputs = {
-            name: self._widened(self._given[name], cast_first, shapes[name]) for name in self.spec.inputs
+            name: self._widened(self._given[name], cast_first and name not in self.spec.dtypes, shapes[name])
+            for name in self.spec.inputs
         }
+        self.constants = {name: values.to(device) for name, values in observation.constants().items()}
         self.grad_outputs = {
             name: self._widened(
                 self._given.get(f"grad_{name}", torch.zeros(shapes[name])), False, shapes[name]
@@ -149,15 +151,18 @@ class LiveOperands:
     def reference(self, dtype: torch.dtype) -> dict[str, Tensor]:
         """`refimpl`'s outputs, or after forward its gradients of each input and of each whole."""
         spec, backward = self.spec.arithmetic(), bool(self.grad_outputs)
-        layer = build(refimpl, spec, dtype, "meta")
+        layer = build(refimpl, spec, dtype, "meta" if spec.has_rows else str(self.device))
         inputs = {name: x.to(dtype).detach().requires_grad_(backward) for name, x in self.inputs.items()}
         leaves = dict(inputs)
         for name, parameter in spec.parameters.items():
             leaves[name] = nn.Parameter(self.wholes[parameter.whole][parameter.index].to(dtype), backward)
             setattr(layer, name, leaves[name])
+        wide = torch.promote_types(dtype, torch.float32)
+        constants = {n: one.to(wide) if one.is_floating_point() else one for n, one in self.constants.items()}
+        positional, keywords = spec.arguments(inputs | constants)
         with torch.set_grad_enabled(backward), self._region(layer):
             outputs = spec.named_outputs(
-                layer(*inputs.values(), *([self.context.splits] if spec.grouped else []))
+                layer(*positional, *([self.context.splits] if spec.grouped else []), **keywords)
             )
         if not backward:
             return {name: tensor.double() for name, tensor in outputs.items()}
@@ -201,6 +206,8 @@ class _Comparison:
         setting = Setting(
             operands.dtype, operands.wholes, tuple(context.splits), context.tf32, context.narrow_affine
         )
+        setting.constants = {name: values.double() for name, values in operands.constants.items()}
+        setting.narrow_scores = context.narrow_scores
         with refimpl.record() if context.fp8 else nullcontext() as recording:
             exact = operands.reference(torch.float64)
         if context.fp8:

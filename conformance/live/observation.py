@@ -5,6 +5,8 @@ from typing import Literal
 
 from torch import Tensor
 
+from conformance.engine.floats import OPERAND_DTYPES
+from conformance.engine.inputs.operands import stated
 from conformance.layers.description import Layer
 from conformance.layers.recipes import Fp8Setting
 from conformance.layers.stages import Shape
@@ -48,6 +50,7 @@ class Context:
     autocast: bool = False
     tf32: bool = False
     narrow_affine: bool = False
+    narrow_scores: bool = False
     fp8: Fp8Setting | None = None
     is_first_microbatch: bool | None = None
     trainable: list[str] = field(default_factory=list)  # inputs and parameters
@@ -59,8 +62,9 @@ class Context:
 class Observation:
     """Tensors have the layer's own dtypes. Their names are those that findings use.
 
-    `given` holds the inputs, "grad_OUTPUT" for each output that is used, the parameters, and under delayed
-    scaling "scaling_fwd" and "scaling_bwd". `found` holds the outputs, or "NAME.grad" and "NAME.main_grad".
+    `given` holds the inputs, the constants whose values the description does not state, "grad_OUTPUT" for
+    each output that is used, the parameters, and under delayed scaling "scaling_fwd" and "scaling_bwd".
+    `found` holds the outputs, or "NAME.grad" and "NAME.main_grad".
     `before` holds what a tensor of `found` was before the call added to it; without that, the tensor is
     this call's part alone.
     """
@@ -70,8 +74,16 @@ class Observation:
     found: dict[str, Tensor] = field(default_factory=dict)
     before: dict[str, Tensor] = field(default_factory=dict)
 
+    def constants(self) -> dict[str, Tensor]:
+        return {
+            name: self.given[name] if one.values is None else stated(one, dtype=OPERAND_DTYPES[one.dtype])
+            for name, one in self.context.spec.constants.items()
+        }
+
     def shapes(self) -> dict[str, Shape]:
-        """Of the inputs and of every stage's result, as matrices."""
+        """Of the inputs and of every stage's result. A layer with rows has matrices."""
         spec = self.context.spec
+        if not spec.has_rows:
+            return spec.shapes(0)
         rows = {name: self.given[name].numel() // width for name, width in spec.inputs.items()}
         return spec.shapes(rows | {next(iter(rows)): sum(self.context.splits)})

@@ -6,12 +6,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from conformance.engine.drive.primitives import AsModule
 from conformance.layers.description import Layer
 from conformance.layers.registry import DESCRIPTIONS, LAYERS
 from conformance.live.observation import UnsupportedLayer
 
 TORCH_LAYERS = (nn.Linear, nn.LayerNorm, nn.RMSNorm)
-ROUNDINGS = ("tf32", "narrow_affine")  # the declarations of a subject that widen a bound
+ROUNDINGS = ("tf32", "narrow_affine", "narrow_scores")  # the declarations of a subject that widen a bound
 
 
 def select(model: nn.Module, layers: str | list[str] | None) -> dict[str, nn.Module]:
@@ -33,6 +34,8 @@ def select(model: nn.Module, layers: str | list[str] | None) -> dict[str, nn.Mod
 
 def kind_of(module: nn.Module) -> Any:
     """Which of the described layers `module` claims to be, by its own class name or a base's; or None."""
+    if isinstance(module, AsModule):
+        return module.kind or None
     return next((cls.__name__ for cls in type(module).__mro__ if cls.__name__ in LAYERS), None)
 
 
@@ -46,16 +49,16 @@ def declared_roundings(module: nn.Module) -> set[str]:
     }
 
 
-def describe(module: Any) -> Layer:
-    """Reads the attributes that torch.nn and Transformer Engine give their layers."""
+def describe(module: Any, spec: Layer | None = None) -> Layer:
+    """Reads the attributes that torch.nn and Transformer Engine give their layers, or checks `spec`."""
     kind = kind_of(module)
     if getattr(module, "tp_size", 1) > 1 and (
         getattr(module, "parallel_mode", None) or getattr(module, "set_parallel_mode", False)
     ):
         raise UnsupportedLayer("it is tensor-parallel")
     try:
-        spec = DESCRIPTIONS[kind].read(module)
-    except (AttributeError, TypeError, ValueError) as error:
+        spec = spec or DESCRIPTIONS[kind].read(module)
+    except (AttributeError, TypeError, ValueError, NotImplementedError) as error:
         raise UnsupportedLayer(f"its attributes are not those of a {kind}: {error}") from error
     if reason := spec.why_invalid():
         raise UnsupportedLayer(reason)

@@ -37,7 +37,8 @@ def run_again(observation: Observation, subject: Subject, device: Device) -> Sha
 def _rebuild(observation: Observation, subject: Subject, device: str) -> Any:
     context, spec, given = observation.context, observation.context.spec, observation.given
     names = list(spec.parameters)
-    layer = build(subject.module, spec, given[[*names, *spec.inputs][0]].dtype, device)
+    dtype = next((given[name].dtype for name in (*names, *spec.inputs)), torch.float32)
+    layer = build(subject.module, spec, dtype, device)
     for name in names:
         parameter = layer.get_parameter(name)
         parameter.data.copy_(given[name])
@@ -63,12 +64,14 @@ def _restore_scales(layer: Any, observation: Observation, subject: Subject, devi
 
 def _forward(layer: Any, observation: Observation, subject: Subject, device: str, first: bool | None) -> Any:
     context = observation.context
-    inputs = [observation.given[name].to(device, copy=True) for name in context.spec.inputs]
-    for name, x in zip(context.spec.inputs, inputs, strict=True):
-        x.requires_grad_(name in context.trainable)
-    options = {} if first is None else {"is_first_microbatch": first}
+    tensors = {name: observation.given[name] for name in context.spec.inputs} | observation.constants()
+    inputs, options = context.spec.arguments(
+        {n: x.to(device, copy=True).requires_grad_(n in context.trainable) for n, x in tensors.items()}
+    )
+    options |= {} if first is None else {"is_first_microbatch": first}
+    narrow = context.autocast and context.dtype != "fp32"
     with (
-        torch.autocast(x.device.type, DTYPES[context.dtype], context.autocast and context.dtype != "fp32"),
+        torch.autocast(torch.device(device).type, DTYPES[context.dtype], narrow),
         fp8.region(subject.module, context.fp8),
     ):
         return layer(*inputs, *([context.splits] if context.spec.grouped else []), **options)

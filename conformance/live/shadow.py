@@ -16,6 +16,7 @@ from conformance.errors import UsageError
 from conformance.live import capture, taps
 from conformance.live.arguments import arguments_of, fingerprint
 from conformance.live.call import LiveCall, Owed
+from conformance.live.functions import stand_ins
 from conformance.live.judge import judge
 from conformance.live.mistakes import Mistakes
 from conformance.live.observation import Observation, UnsupportedLayer
@@ -41,8 +42,14 @@ def shadow(
     """
     if not isinstance(steps, Container | None) or isinstance(steps, str):
         raise TypeError(f"steps must be a collection of numbers, such as range(1, 4), not {steps!r}")
-    with watching(model, select(model, layers), steps, None if out is None else Path(out)) as report:
-        yield report
+    with ExitStack() as cleanup:
+        chosen = select(model, layers)
+        functions = stand_ins(model, cleanup) if layers is None else {}
+        with watching(model, chosen | functions, steps, None if out is None else Path(out)) as report:
+            yield report
+    for name in functions:  # a module may hold a function that the model never calls
+        if not (report.layers[name].judged or report.layers[name].not_judged):
+            del report.layers[name]
     messages = [str(report.first), *report.warnings] if report.first else report.warnings
     if not messages and not report.ok:
         messages = [f"no layer was judged\n{report}"]

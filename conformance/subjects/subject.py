@@ -24,6 +24,7 @@ class Declarations:
     cpu_only: bool = False
     tf32: bool = False
     narrow_affine: bool = False  # its norms apply gamma and beta in the activation dtype
+    narrow_scores: bool = False  # its attention keeps the scores in the activation dtype
     multiple: Annotated[int, must("be at least 1", lambda n: n >= 1)] = 1  # that divides every size
     note: str = ""
 

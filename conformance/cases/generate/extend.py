@@ -3,22 +3,34 @@
 Run `python -m conformance.cases.generate.extend` after changing either. It never removes a case.
 """
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
 from conformance.cases import LAYERS, LEVELS, plan
 from conformance.cases.case import Case
-from conformance.cases.generate import arguments, dense, directed, lives, rank_cases, thresholds
+from conformance.cases.generate import arguments, dense, directed, lives, operations, rank_cases, thresholds
 from conformance.cases.generate.axes import HAND_OFF, NUMERICS, axes, branch_axes, fp8_axes
 from conformance.cases.generate.pairwise import cover
 from conformance.layers.options import takes
 from conformance.layers.registry import DESCRIPTIONS
 
+# Of one call. Sizes that suit one layer can be vast for another, whose cost grows with the square of its rows.
+MOST_MULTIPLY_ADDS = {"quick": 2**25, "standard": 2**29}
+
 
 def wanted(level: str, layer: str, have: list[Case]) -> Iterator[Case]:
     """`have` grows while this runs, so that each covering adds only what is still missing."""
+    most = MOST_MULTIPLY_ADDS.get(level, math.inf)
+    candidates = _candidates(level, layer, have)
+    return (case for case in candidates if case.description.multiply_adds(sum(case.m_splits)) <= most)
+
+
+def _candidates(level: str, layer: str, have: list[Case]) -> Iterator[Case]:
     most_cases = DESCRIPTIONS[layer].most_cases
-    if level == "quick":
+    if not DESCRIPTIONS[layer].has_rows:
+        yield from operations.cases(level, layer, have)
+    elif level == "quick":
         for group in (
             directed.one_at_a_time,
             directed.hand_off,

@@ -21,11 +21,11 @@ _kept: OrderedDict[Hashable, "CallBounds"] = OrderedDict()
 
 def bounds_of(layer: Layer, setting: Setting, inputs: dict[str, Tensor]) -> "CallBounds":
     """A kept result is found by all that it was computed from, the operands' very bytes included."""
-    tensors = inputs | setting.wholes
+    tensors = inputs | setting.wholes | setting.constants
     elements = sum(layer.elements({name: len(x) for name, x in inputs.items()}))
     if setting.fp8 or elements > MOST_KEPT_ELEMENTS or not all(x.is_cpu for x in tensors.values()):
         return CallBounds(layer, setting, inputs)
-    facts = layer.stages, layer.outputs, replace(setting, wholes={}), WITH_VARIANCE.get()
+    facts = layer.stages, layer.outputs, replace(setting, wholes={}, constants={}), WITH_VARIANCE.get()
     key = repr(facts), _bytes(tensors)
     if key not in _kept:
         _kept[key] = CallBounds(layer, setting, inputs, keeps=True)
@@ -40,7 +40,7 @@ def _bytes(tensors: dict[str, Tensor]) -> Hashable:
 
 
 class CallBounds:
-    """Every tensor is in float64, and an input or an output is a matrix."""
+    """Every tensor is in float64, and has the shape that the description gives it."""
 
     def __init__(
         self, layer: Layer, setting: Setting, inputs: dict[str, Tensor], keeps: bool = False

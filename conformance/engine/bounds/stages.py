@@ -5,7 +5,7 @@ A stage gives a `Sum` while its accumulator is still open, and else a `Ball`.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Protocol
 
@@ -30,6 +30,8 @@ class Setting:
     tf32: bool = False
     narrow_affine: bool = False
     fp8: Quantization | None = None
+    constants: dict[str, Tensor] = field(default_factory=dict)  # integers and masks are float64 too
+    narrow_scores: bool = False
 
     def product(self, a: Ball, b: Ball) -> Sum:
         if self.tf32 and self.dtype == torch.float32:

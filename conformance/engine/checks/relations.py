@@ -63,12 +63,15 @@ def plain(judge: Judge) -> None:
 
 
 def _operands(trial: Trial, call: Call, prefix: str = "all") -> list[str]:
-    """Binds the inputs, and then dY."""
+    """Binds the inputs, the constants, and then dY."""
     code = trial.code
     values = {name: code.data.input(call, name) for name in code.layer.inputs}
+    values |= code.data.constants(call)
     values["grad_output"] = code.data.grad_outputs(call)["output"]
+    dtypes = {name: code.dtype_of(name.removeprefix("grad_"), code.dtype) for name in values}
     return [
-        code.bind(f"{prefix}_{name}", code.given(f"{prefix}_{name}", one)) for name, one in values.items()
+        code.bind(f"{prefix}_{name}", code.values(f"{prefix}_{name}", one, dtypes[name]))
+        for name, one in values.items()
     ]
 
 
@@ -76,9 +79,9 @@ def _pass(trial: Trial, call: Call, operands: list[str], splits: str = "") -> No
     """One plain forward and backward."""
     code, (*sources, dy) = trial.code, operands
     names = [variable(name, call) for name in code.layer.inputs]
-    code.say(
-        *(f"{name} = {source}.detach().requires_grad_()" for name, source in zip(names, sources, strict=True))
-    )
+    for name, source in zip([*code.layer.inputs, *code.layer.constants], sources, strict=True):
+        wanted = ".requires_grad_()" if name in code.layer.inputs else ""
+        code.say(f"{variable(name, call)} = {source}.detach(){wanted}")
     with code.under(code.autocast(", cache_enabled=False"), code.region()):
         code.call(call, names, splits)
     code.before_backward()

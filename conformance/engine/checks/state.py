@@ -1,5 +1,6 @@
 """Checks of what a layer holds, how it starts, and what it refuses."""
 
+import math
 from dataclasses import replace
 
 from conformance.cases.case import Case
@@ -22,7 +23,7 @@ def freed(judge: Judge) -> None:
     code.say("torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])")
     trial.backward_dw()
     shapes = layer.shapes(sum(call.splits))
-    smallest = min(shapes[name][0] * shapes[name][1] for name in (*layer.inputs, "output"))
+    smallest = min(math.prod(shapes[name]) for name in (*layer.inputs, "output"))
     code.say(f"held = made.held({smallest}, outputs)")
     trial.require("MEM-2", "saved activations", "freed", 'f"{held:,} elements held" if held else "freed"')
 

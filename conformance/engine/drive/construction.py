@@ -51,11 +51,13 @@ def construct(kind: Any, *sizes: Any, **options: Any) -> nn.Module:
 def build(namespace: Any, layer: Layer, dtype: torch.dtype, device: str) -> Any:
     """A described layer, outside a case."""
     kind = getattr(Offered(namespace), layer.kind)
-    return construct(kind, *layer.sizes(), **layer.keywords(), **dtype_keyword(dtype), device=device)
+    if layer.function:
+        return primitives.AsModule(kind, layer.kind)
+    return construct(kind, *layer.sizes(), **layer.keywords(), **dtype_keyword(layer, dtype), device=device)
 
 
-def dtype_keyword(dtype: torch.dtype) -> dict[str, torch.dtype]:
-    return {} if dtype == torch.get_default_dtype() else {"params_dtype": dtype}
+def dtype_keyword(layer: Layer, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    return {"params_dtype": dtype} if layer.takes_dtype and dtype != torch.get_default_dtype() else {}
 
 
 def require_sizes(subject: Subject, sizes: Iterable[int]) -> None:

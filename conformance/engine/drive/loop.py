@@ -111,8 +111,11 @@ class TrainingLoop:
     # What the program asks of `suite`: the checks without which it cannot go on. `name` is the variable.
 
     def check_parameters(self, module: nn.Module, name: str) -> None:
-        dtype = self.code.params_dtype
-        expected = {n: f"{dtype} {list(shape)}" for n, shape in self.code.data.parameter_shapes().items()}
+        code = self.code
+        expected = {
+            n: f"{code.dtype_of(code.layer.parameters[n].whole, code.params_dtype)} {list(shape)}"
+            for n, shape in code.data.parameter_shapes().items()
+        }
         found = {n: f"{value.dtype} {list(value.shape)}" for n, value in module.named_parameters()}
         for one in (*expected, *found):
             if expected.get(one) != found.get(one):

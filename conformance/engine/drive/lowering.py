@@ -165,7 +165,7 @@ class Lowering(Phrases):
     def trial_arguments(self, rows: int = TRIAL_ROWS) -> str:
         """Of a call whose results do not matter, with that many rows in each group."""
         splits = [self.splits([rows] * len(self.case.splits), 1)] if self.layer.grouped else []
-        return ", ".join([*self.ones(rows * len(self.case.m_splits), self.params_dtype), *splits])
+        return self.on_ones(rows * len(self.case.m_splits), self.params_dtype, splits)
 
     def _load(self, number: int, iteration: int) -> None:
         loading = self.case.made == "loaded" and not iteration
@@ -175,7 +175,7 @@ class Lowering(Phrases):
             values = self.data.parameter(state.spec, number, iteration)
             if self.case.autocast != "off" and state.is_weight:
                 values = self.data.before_autocast(values)
-            given = self.values(state.label, values, self.params_dtype)
+            given = self.values(state.label, values, self.dtype_of(state.spec.whole, self.params_dtype))
             name = f"saved.{state.spec.name}" if loading else state.variable
             if iteration and self.case.update == "rebound":
                 if self.case.pieces != "one":
@@ -290,7 +290,8 @@ class Lowering(Phrases):
         layout = "uniform" if case.dy == "broadcast" else case.dy
         for name, values in self.grad_outputs(call).items():
             label = f"{name}'s gradient" if roots else "grad_output"
-            grad = self.place(variable(f"grad_{name}", call), label, values, self.dtype, layout)
+            dtype = self.dtype_of(name, self.dtype)
+            grad = self.place(variable(f"grad_{name}", call), label, values, dtype, layout)
             roots.append((variable(name, call), grad))
             layout = "contiguous" if layout in ("uniform", "pooled", "vast") else layout
         if self.layer.returned_bias and not case.unused:

@@ -10,6 +10,7 @@ from conformance.cases.case import Case
 from conformance.cases.program import Call
 from conformance.engine.drive.construction import dtype_keyword
 from conformance.engine.drive.source import SUITE, Source
+from conformance.engine.floats import OPERAND_DTYPES
 from conformance.engine.inputs.data import Data
 from conformance.engine.inputs.memory import leading_shape, strides_of
 from conformance.layers.description import RETURNED_BIAS
@@ -17,6 +18,7 @@ from conformance.layers.recipes import Code
 
 MODULES = ("layer", "second")
 IGNORED_RECIPE = "delayed"  # of the outer region, where the inner one turns FP8 off
+MOST_SPELLED = 32  # values of a constant; more are given like any other tensor
 TRIAL_ROWS = 16  # of each group, in a call whose results do not matter
 
 
@@ -50,10 +52,17 @@ class Phrases(Source):
     def values(self, name: str, values: Tensor, dtype: torch.dtype | None = None) -> str:
         return self.given(name, values, None if dtype == self.dtype else dtype)
 
+    def dtype_of(self, name: str, otherwise: torch.dtype) -> torch.dtype:
+        """Of an operand, an output or a whole. In float64, every floating-point tensor has that."""
+        own = OPERAND_DTYPES.get(self.layer.dtypes.get(name, ""), otherwise)
+        return self.dtype if self.dtype == torch.float64 and own.is_floating_point else own
+
     # Construction
 
     def constructor(self, case: Case, dtype: torch.dtype, device: str = "DEVICE", **extra: str) -> str:
-        keywords = case.keywords() | dtype_keyword(dtype)
+        if self.layer.function:
+            return f"AsModule(layers.{case.layer})"
+        keywords = case.keywords() | dtype_keyword(self.layer, dtype)
         options = {name: repr(value) for name, value in keywords.items()} | self.extra_keywords | extra
         sizes = [str(size) for size in case.description.sizes()]
         if case.aliases:
@@ -76,7 +85,7 @@ class Phrases(Source):
             self.say(f"{name} = {self.constructor(case, other)}")
             if case.made == "reused":
                 splits = [str([TRIAL_ROWS] * len(case.splits))] if self.layer.grouped else []
-                arguments = ", ".join([*self.ones(TRIAL_ROWS * len(case.m_splits), other), *splits])
+                arguments = self.on_ones(TRIAL_ROWS * len(case.m_splits), other, splits)
                 self.say(f"{name}.requires_grad_(False)({arguments})", f"{name}.requires_grad_()")
             self.say(f"{name} = {name}.to({dtype})")
         elif case.made == "meta":
@@ -85,6 +94,8 @@ class Phrases(Source):
             self.say(f"{name} = {name}.to_empty(device=DEVICE) if {still_meta} else {name}.to(DEVICE)")
         else:
             self.say(f"{name} = {self.constructor(case, dtype)}")
+        if dtype == torch.float64 and not self.layer.takes_dtype:
+            self.say(f"{name}.double()")
         if case.made == "copied":
             self.say(f"original, {name} = {name}, copy.deepcopy({name})")
             with self.block("for parameter in original.parameters()"):
@@ -133,14 +144,42 @@ class Phrases(Source):
     def ones(self, rows: int, dtype: torch.dtype, extra_columns: int = 0) -> list[str]:
         """An expression for each input. The first gets the extra columns."""
         shapes = self.layer.shapes(rows)
-        sizes = [(shapes[name][0], width) for name, width in self.layer.inputs.items()]
-        sizes[0] = (rows, self.layer.width + extra_columns)
+        sizes = [shapes[name] for name in self.layer.inputs]
+        sizes[0] = (*sizes[0][:-1], sizes[0][-1] + extra_columns)
         return [f"torch.ones({size}, dtype={dtype}, device=DEVICE)" for size in sizes]
+
+    def on_ones(self, rows: int, dtype: torch.dtype, more: list[str]) -> str:
+        """The arguments of a call whose results do not matter."""
+        call = Call(0, 0, None, (rows,))
+        return ", ".join(self.arguments(call, self.ones(rows, dtype), more, self.constants(call)))
+
+    def constants(self, call: Call) -> dict[str, str]:
+        """An expression for each."""
+        found, operands = {}, self.data.layer_of(call).constants
+        for name, values in self.data.constants(call).items():
+            dtype, stated = self.dtype_of(name, self.dtype), operands[name].values
+            if stated and values.ndim == 1 and len(values) <= MOST_SPELLED:
+                found[name] = f"torch.tensor({stated}, dtype={dtype}, device=DEVICE)"
+            else:
+                found[name] = self.values(variable(name, call), values, dtype)
+        return found
+
+    def arguments(
+        self, call: Call, inputs: list[str], more: list[str], constants: dict[str, str] | None = None
+    ) -> list[str]:
+        """Of forward. `more` follow the positional ones. The constants are the call's variables by default."""
+        layer = self.data.layer_of(call)
+        texts = dict(zip(layer.inputs, inputs, strict=True))
+        texts |= constants or {name: variable(name, call) for name in layer.constants}
+        positional, keywords = layer.arguments({name: Code(text) for name, text in texts.items()})
+        return [*map(repr, positional), *more, *(f"{name}={value!r}" for name, value in keywords.items())]
 
     def place(self, name: str, label: str, values: Tensor, dtype: torch.dtype, layout: str) -> str:
         """A watched copy of some rows, with the case's leading dimensions."""
         case, expression = self.case, self.values(name, values, dtype)
-        shape = (*leading_shape(len(values) * case.repeat, case.dims), values.shape[-1])
+        shape = tuple(values.shape)
+        if self.layer.has_rows:
+            shape = (*leading_shape(len(values) * case.repeat, case.dims), values.shape[-1])
         if case.repeat > 1:
             expression += f".repeat_interleave({case.repeat}, 0)"
         self.bind(name, f"{expression}.reshape{shape}" if case.dims > 2 else expression)
@@ -148,6 +187,8 @@ class Phrases(Source):
             self.say("streams.stall()", topic=SUITE)
         if case.repeat == 1:
             more = {"offset": ", offset=1", "vast": ", around=None"}.get(layout, "")
+            if layout == "contiguous" and not self.layer.has_rows:
+                more = ", first=True"  # Transformer Engine's attention refuses a storage offset
             topic = "watched" if layout == "contiguous" else ""
             self.say(f"{name} = lay_out({name}, {strides_of(shape, layout)}{more})", topic=topic)
         watched = name if layout == "vast" else f"memory_of({name})"
@@ -155,18 +196,26 @@ class Phrases(Source):
         return name
 
     def inputs(self, call: Call) -> list[str]:
+        """Binds every operand, and returns the variables of the inputs."""
         case, found = self.case, []
+        for name, expression in self.constants(call).items():
+            self.say(f"watched.add({name!r}, {self.bind(variable(name, call), expression)})", topic="watched")
         for name in self.layer.inputs:
-            values, dtype = self.data.input(call, name), self.dtype
+            values, dtype = self.data.input(call, name), self.dtype_of(name, self.dtype)
             if case.autocast == "on":
                 # A norm may read its input before or after the cast, so there both must be the same.
                 keep = self.layer.norm or case.x == "broadcast"
                 values, dtype = values if keep else self.data.before_autocast(values), torch.float32
             found.append(self.place(variable(name, call), name, values, dtype, case.x))
-            if "input" not in case.frozen and call.index >= 0:
+        names, dim = self.layer.packing
+        if views := ", ".join(variable(name, call) for name in names):
+            self.say(f"{views} = packed([{views}], {dim})")
+            self.say(f"watched.add('the packed inputs', memory_of({variable(names[0], call)}))", topic="watched")
+        for name, x in zip(self.layer.inputs, found, strict=True):
+            if not {"input", name} & set(case.frozen) and call.index >= 0:
                 watch = f'lambda grad: watched.add("an earlier {name}.grad", grad)'
-                self.say(f"{found[-1]}.requires_grad_()")
-                self.say(f"{found[-1]}.register_hook({watch})", topic="watched")
+                self.say(f"{x}.requires_grad_()")
+                self.say(f"{x}.register_hook({watch})", topic="watched")
         return found
 
     def splits(self, counts: Iterable[int], repeat: int) -> str:
@@ -199,7 +248,7 @@ class Phrases(Source):
         if recompute in ("reentrant", "checkpoint"):
             function, formal = variable("forward", call), list(self.layer.inputs)
             with self.block(f"def {function}({', '.join(formal)})"):
-                self.say(f"return {self._invoke(module, [*formal, *more, *options], 'result')}")
+                self.say(f"return {self._invoke(module, [*self.arguments(call, formal, more), *options], 'result')}")
             checkpoint = "layers.checkpoint" if case.fp8 else "torch.utils.checkpoint.checkpoint"
             arguments = [function, *inputs, f"use_reentrant={recompute == 'reentrant'}"]
             arguments += [] if case.fp8 else ["preserve_rng_state=False"]
@@ -208,7 +257,7 @@ class Phrases(Source):
             copies = "torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t)"
             whole = names[0] if len(names) == 1 else "result"
             with self.under(copies if recompute == "copies" else ""):
-                flat = self._invoke(module, [*inputs, *more, *options], whole)
+                flat = self._invoke(module, [*self.arguments(call, inputs, more), *options], whole)
             if whole == "result":
                 self.say(f"{targets} = {flat}", "del result")
         if case.fp8_output and case.fp8:

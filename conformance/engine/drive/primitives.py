@@ -25,6 +25,14 @@ def construct(kind: Any, *sizes: Any, device: Any, **options: Any) -> Any:
     return kind(*sizes, **options).to(device)
 
 
+class AsModule(torch.nn.Module):
+    """A plain function, as a layer without parameters."""
+
+    def __init__(self, function: Any, kind: str = "") -> None:
+        super().__init__()
+        self.forward, self.kind = function, kind
+
+
 def recipes_of(layers: Any) -> Any:
     """Transformer Engine keeps its recipes in a module of their own."""
     if getattr(layers, "__name__", "") == "transformer_engine.pytorch":
@@ -33,9 +41,12 @@ def recipes_of(layers: Any) -> Any:
 
 
 def lay_out(
-    values: torch.Tensor, strides: tuple, offset: int = 0, around: float | None = nan
+    values: torch.Tensor, strides: tuple, offset: int = 0, around: float | None = nan, first: bool = False
 ) -> torch.Tensor:
-    """`values` with these strides, inside a larger buffer. With None around, its pages stay untouched."""
+    """`values` with these strides, inside a larger buffer, or `first` in it.
+
+    With None around, its pages stay untouched.
+    """
     guard = 128  # elements on each side; enough to keep any alignment that a library asks for
     span = sum((size - 1) * stride for size, stride in zip(values.shape, strides, strict=True))
     length = 2 * guard + 1 + (span + 1 if values.numel() else 0)
@@ -44,10 +55,15 @@ def lay_out(
         memory = values.new_empty(0).set_(storage)
     else:
         memory = values.new_full((length,), around)
-    view = memory.as_strided(values.shape, strides, guard + offset)
+    view = memory.as_strided(values.shape, strides, 0 if first else guard + offset)
     distinct = tuple(slice(None if stride else 1) for stride in strides)
     view[distinct] = values[distinct]
     return view.detach()
+
+
+def packed(tensors: list, dim: int) -> list:
+    """The same values, as views of one tensor."""
+    return [view.detach() for view in torch.cat(tensors, dim).split([t.shape[dim] for t in tensors], dim)]
 
 
 def memory_of(tensor: torch.Tensor) -> torch.Tensor:

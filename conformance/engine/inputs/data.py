@@ -10,10 +10,10 @@ from torch import Tensor
 
 from conformance.cases.case import Case
 from conformance.cases.program import Call
-from conformance.engine.floats import DTYPES, SMALLEST_NORMAL, rounded, ulp
+from conformance.engine.floats import DTYPES, OPERAND_DTYPES, SMALLEST_NORMAL, rounded, ulp
 from conformance.engine.inputs.bitstream import Shape, Stream
-from conformance.engine.inputs.distributions import DISTRIBUTIONS
-from conformance.layers.description import Parameter
+from conformance.engine.inputs.operands import source_of, stated
+from conformance.layers.description import Layer, Parameter
 
 Draw = Callable[[Stream, Shape], Tensor]
 SWING = (0, -3, 2, -5, 1)  # exponents: a delayed scale is by turns too large and too small
@@ -35,8 +35,9 @@ class Data:
         self.case, self.layer = case, case.description
         self.device = device
         self.dtype = DTYPES[case.dtype]
-        self._source = DISTRIBUTIONS[case.data](case)
-        self._shapes = functools.cache(self.layer.shapes)
+        self._source = source_of(case)
+        self._layers = functools.cache(self.layer.for_call)
+        self._shapes = functools.cache(lambda index, rows: self._layers(index).shapes(rows))
         self._made: dict[str, Any] = {}
 
     def parameters(self, module: int, iteration: int) -> dict[str, Tensor]:
@@ -67,17 +68,35 @@ class Data:
     def parameter_shapes(self) -> dict[str, Shape]:
         return {name: parameter.shape for name, parameter in self.layer.parameters.items()}
 
-    def shape(self, call: Call, name: str) -> tuple[int, int]:
-        """Of an input or an output, as a matrix."""
-        return self._shapes(sum(call.splits))[name]
+    def layer_of(self, call: Call) -> Layer:
+        return self._layers(call.index)
+
+    def shape(self, call: Call, name: str) -> Shape:
+        """Of an input or an output. A layer with rows has matrices."""
+        return self._shapes(0 if self.layer.has_rows else call.index, sum(call.splits))[name]
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        """Of an operand or an output."""
+        return OPERAND_DTYPES.get(self.layer.dtypes.get(name, ""), self.dtype)
+
+    def constants(self, call: Call) -> dict[str, Tensor]:
+        return {
+            name: self._draw(f"{name}/{call.index}", self._operand(call, name), operand.shape, name)
+            if operand.values is None
+            else stated(operand, dtype=torch.float64, device=self.device)
+            for name, operand in self.layer_of(call).constants.items()
+        }
+
+    def _operand(self, call: Call, name: str) -> Draw:
+        return lambda stream, shape: self._source.operand(stream, shape, name, self.layer_of(call))
 
     def input(self, call: Call, name: str) -> Tensor:
-        values = self._drifting(f"{name}/{call.index}", self._source.input, call, name, 0)
+        values = self._drifting(f"{name}/{call.index}", self._operand(call, name), call, name, 0)
         return values[-1:].expand_as(values) if self.case.x == "broadcast" else values
 
     def grad_outputs(self, call: Call) -> dict[str, Tensor]:
         """The gradient of each result that is used, but for a returned bias."""
-        values = self._drifting(f"grad_output/{call.index}", self._source.grad_output, call, "output", 2)
+        values = self._drifting(f"grad_output/{call.index}", self._operand(call, "grad_output"), call, "output", 2)
         if self.case.dy == "pooled":
             values = values[-1:].expand_as(values)
         elif self.case.dy == "broadcast":
@@ -119,7 +138,7 @@ class Data:
                 return _extreme(values, self.case.drift, is_gradient=bool(phase))
             return values * 2.0 ** SWING[(call.index + phase) % len(SWING)]
 
-        return self._draw(key, drifting, self.shape(call, name))
+        return self._draw(key, drifting, self.shape(call, name), name)
 
     def _drift_parameters(self, wholes: dict[str, Tensor], iteration: int) -> None:
         for name, values in wholes.items():
@@ -129,14 +148,15 @@ class Data:
             else:
                 values *= 2.0 ** (0, -2, 1)[(iteration + (role == "weight")) % 3]
 
-    def _draw(self, key: str, draw: Draw, shape: Shape) -> Tensor:
+    def _draw(self, key: str, draw: Draw, shape: Shape, name: str = "") -> Tensor:
         if key not in self._made:
-            self._made[key] = self._representable(draw(self._stream(key), shape))
+            self._made[key] = self._representable(draw(self._stream(key), shape), name)
         return self._made[key]
 
     def _stream(self, key: str) -> Stream:
         return Stream(f"{self.case.seed}/{key}")
 
-    def _representable(self, values: Tensor) -> Tensor:
-        values = rounded(values, self.dtype)
+    def _representable(self, values: Tensor, name: str = "") -> Tensor:
+        dtype = self.dtype_of(name)
+        values = rounded(values, dtype) if dtype.is_floating_point else values.to(dtype).double()
         return values.masked_fill_(values.abs() < SMALLEST_NORMAL, 0).to(self.device)

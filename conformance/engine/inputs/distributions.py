@@ -11,6 +11,7 @@ from torch import Tensor
 from conformance.cases.case import Case
 from conformance.engine.floats import DTYPES
 from conformance.engine.inputs.bitstream import Shape, Stream
+from conformance.layers.description import Layer
 from conformance.layers.options import TUNED_ACTIVATION
 
 
@@ -22,6 +23,10 @@ class Normal:
 
     def input(self, s: Stream, shape: Shape) -> Tensor:
         return s.normal(shape) + 0.25
+
+    def operand(self, s: Stream, shape: Shape, name: str, layer: Layer) -> Tensor:
+        """An input, a constant or "grad_output" of the call that `layer` describes."""
+        return self.grad_output(s, shape) if name == "grad_output" else self.input(s, shape)
 
     def grad(self, s: Stream, shape: Shape) -> Tensor:
         """A gradient that comes from outside, or what `main_grad` holds at first."""

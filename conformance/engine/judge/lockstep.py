@@ -30,13 +30,10 @@ from conformance.engine.signals import blame_subject
 from conformance.runs.records import Target
 from conformance.subjects import Subject
 
-FEWEST_LINES = 16  # with fewer rows or columns, errors are too correlated for a statistical verdict
-
 
 def _has_ordinary_data(case: Case) -> bool:
-    sizes = [size for shape in case.description.shapes(sum(case.m_splits)).values() for size in shape]
     repeats = case.repeat > 1 or {"broadcast", "pooled"} & {case.x, case.dy}
-    return case.data == "normal" and not repeats and min(sizes) >= FEWEST_LINES
+    return case.data == "normal" and not repeats and case.description.errs_like_noise(sum(case.m_splits))
 
 
 class Judge(ExitStack):
@@ -97,7 +94,7 @@ class Judge(ExitStack):
             bounds = self._bounds[call.index] = self._bound(call, step)
             for name, part in bounds.outputs.items():
                 exact = self.reference.of(name, call).detach()
-                due = Expectation("VAL-1", exact, self.data.dtype, [part], splits=call.splits)
+                due = Expectation("VAL-1", exact, self.data.dtype_of(name), [part], splits=call.splits)
                 target = Target(variable(name, call), "value", name)
                 self.values.judge(name, self._rows(self.loop.of(name, call), exact), due, target)
 
@@ -107,12 +104,14 @@ class Judge(ExitStack):
         case, data, subject = self.case, self.data, self.subject
         wholes = data.parameters(call.module, call.iteration)
         setting = Setting(data.dtype, wholes, call.splits, subject.tf32, subject.narrow_affine)
+        setting.constants, setting.narrow_scores = data.constants(call), subject.narrow_scores
         ambiguity = self.ambiguities[call.module]
         if case.fp8 and step.event not in ("plain", "calibrate"):
             recording = self.reference.variables.pop(variable("recording", call))
             fp8 = case.setting_under(step.recipe or case.recipe)
             setting.fp8 = Quantization(fp8, recording, ambiguity, case.repeat, case.override)
-        bounds = bounds_of(self.layer, setting, {name: data.input(call, name) for name in self.layer.inputs})
+        inputs = {name: data.input(call, name) for name in self.layer.inputs}
+        bounds = bounds_of(data.layer_of(call), setting, inputs)
         for stage in self.layer.projections if step.event == "calibrate" else ():
             ambiguity.note(stage.number, "input", bounds.operands[stage.inputs[0]])
         return bounds

@@ -15,9 +15,10 @@ def judge_results(values: ValueJudge, loop: TrainingLoop, call: Call) -> None:
     """The shapes and dtypes of a call's outputs, and its returned bias."""
     case, layer, data = loop.code.case, loop.code.layer, loop.code.data
     for name in layer.outputs:
-        rows, width = data.shape(call, name)
+        shape = data.shape(call, name)
         output, spelled = loop.of(name, call), variable(name, call)
-        shape = (*leading_shape(rows * case.repeat, case.dims), width)
+        if layer.has_rows:
+            shape = (*leading_shape(shape[0] * case.repeat, case.dims), shape[1])
         require_shape(name, output, shape, Target(f"{spelled}.shape", owner=name))
         values.log.mark("API-8")
         values.judge_dtype(name, output, Target(f"{spelled}.dtype", owner=name))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from conformance.engine.bounds.balls import WITH_VARIANCE
 from conformance.engine.finding_log import FindingLog
+from conformance.engine.floats import OPERAND_DTYPES
 from conformance.engine.judge import patterns
 from conformance.engine.judge.expectation import Expectation
 from conformance.engine.judge.verdicts import Allowed, Noise, noise
@@ -42,7 +43,7 @@ class ValueJudge:
     @property
     def statistical(self) -> bool:
         """Worst-case bounds are loose only where several stages round to 16 bits."""
-        return self.ordinary_data and len(self.layer.stages) > 1 and self.dtype.itemsize == 2 and not self.fp8
+        return self.ordinary_data and self.layer.rounds_inside and self.dtype.itemsize == 2 and not self.fp8
 
     @contextmanager
     def tracking_variance(self) -> Iterator[None]:
@@ -69,7 +70,12 @@ class ValueJudge:
         log.absorb(observed)
         if self.fp8 and due.clause in ("VAL-1", "VAL-2", "VAL-3") and name not in self.layer.outputs[1:]:
             due.clause = "FP-12"
+        own, for_zeros = self.layer.clauses(name)
+        due.clause = own or due.clause
         allowed = Allowed(due.exact, due.total(), due.dtype, bool(activation and activation.may_drop_nan))
+        zeros = (allowed.low == 0) & (allowed.high == 0) if for_zeros else None
+        if zeros is not None and zeros.any():
+            due.also = [*due.also, for_zeros]
         log.compared(name, observed, allowed, due.before is not None)
         ok = allowed.admits(observed)
         previous, self._previous[name] = self._previous.get(name), due.exact.clone()
@@ -85,6 +91,8 @@ class ValueJudge:
             )
             wrong = allowed.wrong(observed)
             clause = due.by_pattern.get(pattern, due.clause)
+            if zeros is not None and zeros[wrong].all():
+                clause = for_zeros
             message, where = _worst_element(observed, allowed, wrong), patterns.wrong_map(wrong, due.splits)
             log.add(Finding(clause, allowed.kind, log.step, name, message, pattern, where, target))
         elif self.statistical and observed.ndim > 1:
@@ -107,7 +115,8 @@ class ValueJudge:
         return False
 
     def judge_dtype(self, name: str, output: Tensor, target: Target | None = None) -> None:
-        self.log.require("API-11", f"{name}.dtype", self.dtype, output.dtype, target)
+        dtype = OPERAND_DTYPES.get(self.layer.dtypes.get(name, ""), self.dtype)
+        self.log.require("API-11", f"{name}.dtype", dtype, output.dtype, target)
 
     def judge_returned_biases(
         self, biases: Sequence[Tensor], exact: Sequence[Tensor], target: Target | None = None

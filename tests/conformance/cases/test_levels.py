@@ -13,6 +13,8 @@ from conformance.layers.options import takes
 from conformance.layers.recipes import RECIPES
 from conformance.layers.registry import DESCRIPTIONS
 
+WITH_ROWS = [layer for layer in LAYERS if DESCRIPTIONS[layer].has_rows]
+
 # For each level: how many ids its file had when this was last brought up to date, and their hash.
 PINNED = {
     "quick": (1761, "4f30f33eaf071491"),
@@ -33,7 +35,7 @@ def test_the_files_hold_all_that_the_code_asks_for(level):
     assert not additions(level), "run python -m conformance.cases.generate.extend"
 
 
-@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("layer", WITH_ROWS)
 def test_standard_covers_every_pair_of_values(layer):
     every = axes(layer, NUMERICS + HAND_OFF)
     assert missing_pairs(Case(layer), every, [Case(layer)])
@@ -47,7 +49,7 @@ def test_quick_has_300_linear_cases_for_the_tensor_cores_and_needs_only_one_cpu(
 
 
 def test_full_goes_beyond_16_bit_grids_and_32_bit_offsets():
-    for layer in LAYERS:
+    for layer in WITH_ROWS:
         rows = [(sum(c.m_splits) * c.repeat, c.widest) for c in plan("full") if c.layer == layer]
         assert any(count > 65_535 and count * width > 2**31 for count, width in rows)
 

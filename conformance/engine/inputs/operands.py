@@ -1,0 +1,21 @@
+"""The values of an `Operation`'s operands. Those of a layer without an entry in `SOURCES` are normal."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conformance.cases.case import Case
+from conformance.engine.inputs.distributions import DISTRIBUTIONS, Normal
+from conformance.layers.description import Layer, Operand
+
+SOURCES: dict[type[Layer], type[Normal]] = {}
+
+
+def source_of(case: Case) -> Normal:
+    return SOURCES.get(type(case.description), DISTRIBUTIONS[case.data])(case)
+
+
+def stated(operand: Operand, **placement: Any) -> Tensor:
+    """The tensor of an operand whose values its description states."""
+    return torch.tensor(operand.values, **placement).reshape(operand.shape)
