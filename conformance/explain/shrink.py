@@ -140,7 +140,9 @@ def _simpler(case: Case, name: str) -> Iterator[Case]:
 def _simpler_values(name: str, value: Any) -> list[Any]:
     if name in SIZES and isinstance(value, tuple):
         fewer = [value[: len(value) // 2], *(value[:n] + value[n + 1 :] for n in range(min(len(value), 8)))]
-        capped = [tuple(min(rows, most) for rows in value) for most in LANDMARKS if most < max(value, default=0)]
+        capped = [
+            tuple(min(rows, most) for rows in value) for most in LANDMARKS if most < max(value, default=0)
+        ]
         return [sizes for sizes in fewer if sizes or not OPTIONS[name].default] + capped
     if name in (*COUNTS, *SIZES):
         unset = [0] if value and name in SIZES and not OPTIONS[name].default else []

@@ -268,5 +268,7 @@ class Layer:
         """How many the activations of one call have, and how many the parameters."""
         shapes = self.shapes(rows)
         activations = sum(map(math.prod, shapes.values()))
-        activations += sum(stage.inner_elements(*map(shapes.__getitem__, stage.inputs)) for stage in self.stages)
+        activations += sum(
+            stage.inner_elements(*map(shapes.__getitem__, stage.inputs)) for stage in self.stages
+        )
         return activations, sum(math.prod(whole.shape) for whole in self.wholes.values())

@@ -43,5 +43,7 @@ def option(
         for name, kind in DESCRIPTIONS.items()
         if (kind in bases if kind.wraps else issubclass(kind, bases) and not issubclass(kind, unless))
     )
-    declared = Option(default, about, choices.split(), names, keyword, recipe_keyword, reference, ordered, size)
+    declared = Option(
+        default, about, choices.split(), names, keyword, recipe_keyword, reference, ordered, size
+    )
     return field(default=default, metadata={"option": declared})

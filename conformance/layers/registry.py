@@ -15,6 +15,8 @@ def _described() -> Iterator[type[Layer]]:
                 yield value
 
 
-DESCRIPTIONS = {kind.function or kind.__name__: kind for kind in sorted(_described(), key=lambda kind: kind.position)}
+DESCRIPTIONS = {
+    kind.function or kind.__name__: kind for kind in sorted(_described(), key=lambda kind: kind.position)
+}
 CLASSES = tuple(DESCRIPTIONS)  # what a subject may offer, and an id may begin with
 LAYERS = tuple(name for name, kind in DESCRIPTIONS.items() if not kind.wraps)

@@ -169,7 +169,9 @@ def _check_tensors(observation: Observation) -> None:
         raise Mismatch("it holds no result")
 
 
-def _check_tensor(key: str, tensor: Tensor, shape: list[int] | None, exactly: bool, dtypes: Container[object]) -> None:
+def _check_tensor(
+    key: str, tensor: Tensor, shape: list[int] | None, exactly: bool, dtypes: Container[object]
+) -> None:
     if shape is None:
         raise Mismatch(f"the tensor {key} does not belong to this layer")
     if tensor.dtype not in dtypes:

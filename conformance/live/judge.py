@@ -87,7 +87,7 @@ def _roomy_device(observation: Observation) -> torch.device:
     # At least one row, since a norm's parameters are as large as that.
     rows = {name: max(shape[0], 1) for name, shape in observation.shapes().items()}
     needed = 8 * COPIES * sum(spec.elements(rows))
-    device = next((observation.given[name].device for name in spec.inputs), torch.device('cpu'))
+    device = next((observation.given[name].device for name in spec.inputs), torch.device("cpu"))
     if device.type == "cuda" and needed < torch.cuda.mem_get_info(device)[0]:
         return device
     if needed > ALWAYS_FITS and needed > psutil.virtual_memory().available:

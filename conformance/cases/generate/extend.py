@@ -15,7 +15,7 @@ from conformance.cases.generate.pairwise import cover
 from conformance.layers.options import takes
 from conformance.layers.registry import DESCRIPTIONS
 
-# Of one call. Sizes that suit one layer can be vast for another, whose cost grows with the square of its rows.
+# Of one call. Sizes that suit one layer can be vast for one whose cost is quadratic in its rows.
 MOST_MULTIPLY_ADDS = {"quick": 2**25, "standard": 2**29}
 
 

@@ -167,7 +167,7 @@ class Phrases(Source):
     def arguments(
         self, call: Call, inputs: list[str], more: list[str], constants: dict[str, str] | None = None
     ) -> list[str]:
-        """Of forward. `more` follow the positional ones. The constants are the call's variables by default."""
+        """Of forward. `more` follow the positional ones. By default the constants are the call's own."""
         layer = self.data.layer_of(call)
         texts = dict(zip(layer.inputs, inputs, strict=True))
         texts |= constants or {name: variable(name, call) for name in layer.constants}
@@ -210,7 +210,9 @@ class Phrases(Source):
         names, dim = self.layer.packing
         if views := ", ".join(variable(name, call) for name in names):
             self.say(f"{views} = packed([{views}], {dim})")
-            self.say(f"watched.add('the packed inputs', memory_of({variable(names[0], call)}))", topic="watched")
+            self.say(
+                f"watched.add('the packed inputs', memory_of({variable(names[0], call)}))", topic="watched"
+            )
         for name, x in zip(self.layer.inputs, found, strict=True):
             if not {"input", name} & set(case.frozen) and call.index >= 0:
                 watch = f'lambda grad: watched.add("an earlier {name}.grad", grad)'
@@ -248,7 +250,8 @@ class Phrases(Source):
         if recompute in ("reentrant", "checkpoint"):
             function, formal = variable("forward", call), list(self.layer.inputs)
             with self.block(f"def {function}({', '.join(formal)})"):
-                self.say(f"return {self._invoke(module, [*self.arguments(call, formal, more), *options], 'result')}")
+                inner = [*self.arguments(call, formal, more), *options]
+                self.say(f"return {self._invoke(module, inner, 'result')}")
             checkpoint = "layers.checkpoint" if case.fp8 else "torch.utils.checkpoint.checkpoint"
             arguments = [function, *inputs, f"use_reentrant={recompute == 'reentrant'}"]
             arguments += [] if case.fp8 else ["preserve_rng_state=False"]

@@ -96,7 +96,9 @@ class Data:
 
     def grad_outputs(self, call: Call) -> dict[str, Tensor]:
         """The gradient of each result that is used, but for a returned bias."""
-        values = self._drifting(f"grad_output/{call.index}", self._operand(call, "grad_output"), call, "output", 2)
+        values = self._drifting(
+            f"grad_output/{call.index}", self._operand(call, "grad_output"), call, "output", 2
+        )
         if self.case.dy == "pooled":
             values = values[-1:].expand_as(values)
         elif self.case.dy == "broadcast":
