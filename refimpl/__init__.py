@@ -7,6 +7,7 @@ gradient goes. Start with `linear.py`, and for FP8 with `quant/gemm.py`.
 
 from . import pickled_names
 from .attention.dot_product import DotProductAttention
+from .attention.multihead import MultiheadAttention
 from .attention.rope import RotaryPositionEmbedding, apply_rotary_pos_emb
 from .cat import noop_cat
 from .grouped_linear import GroupedLinear
@@ -34,6 +35,7 @@ from .quantized_tensor import QuantizedTensor
 from .recompute import checkpoint
 from .recording import record
 from .sharding.flat import ShardedModule
+from .transformer import TransformerLayer
 
 pickled_names.register()
 
@@ -57,10 +59,12 @@ __all__ = [
     "MMParams",
     "MXFP8BlockScaling",
     "MXFP8Quantizer",
+    "MultiheadAttention",
     "QuantizedTensor",
     "RMSNorm",
     "RotaryPositionEmbedding",
     "ShardedModule",
+    "TransformerLayer",
     "apply_rotary_pos_emb",
     "autocast",
     "checkpoint",
