@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import kernels
+from . import attention_kernels, kernels
 
 # A Hopper with this cuBLAS is the least that opens GroupedLinear's grouped-tensor path.
 PROPERTIES = SimpleNamespace(major=9, minor=0, multi_processor_count=132)
@@ -47,6 +47,10 @@ vars(extension).update(
     DType=_numbered("DType", list(kernels.DTYPES)),
     FP8FwdTensors=_numbered("Fwd", [f"GEMM{g}_{t}" for g in "123" for t in ("INPUT", "WEIGHT", "OUTPUT")]),
     FP8BwdTensors=_numbered("Bwd", [f"GRAD_{t}{g}" for g in "123" for t in ("OUTPUT", "INPUT")]),
+    NVTE_QKV_Format=attention_kernels.Format,
+    NVTE_Fused_Attn_Backend=_numbered(
+        "Backend", ["NVTE_No_Backend", "NVTE_F16_arbitrary_seqlen", "NVTE_FP8"]
+    ),
     get_cublasLt_version=lambda: CUBLAS_VERSION,
     get_cudnn_version=lambda: 91000,
     get_num_cublas_streams=lambda: 1,
@@ -71,8 +75,18 @@ class _Cuda:
 cuda = _Cuda()
 
 
+def get_rng_state(**_graph_options: bool) -> torch.Tensor:
+    return torch.get_rng_state()
+
+
+def set_rng_state(state: torch.Tensor, **_graph_options: bool) -> None:
+    torch.set_rng_state(state)
+
+
 def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compile` for its formulas, such as GELU: fp32 inside and one rounding, as a fused kernel has."""
+    if function.__name__.startswith("l2normalization"):  # These widen and round for themselves.
+        return function
 
     @functools.wraps(function)
     def fused(first: torch.Tensor, *rest: Any) -> Any:

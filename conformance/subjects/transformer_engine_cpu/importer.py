@@ -23,14 +23,18 @@ ENVIRONMENT = {
     "NVTE_PROJECT_BUILDING": "1",  # Do not load the shared libraries.
     "NVTE_RELEASE_BUILD": "0",
     "NVTE_GROUPED_LINEAR_SINGLE_PARAM": "1",  # Without it, single_grouped_weight is ignored.
+    "NVTE_FLASH_ATTN": "0",  # Only the unfused back end is written in Python.
+    "NVTE_FUSED_ATTN": "0",
+    "NVTE_MASKED_SOFTMAX_FUSION": "0",
 }
 
-# Modules that would import JAX, ONNX, Triton or attention, and the source that each gets instead.
+# Modules that would import JAX, ONNX, Triton or einops, and the source that each gets instead.
 FROM_EXTENSION = "def __getattr__(name): return getattr(_host.extension, name)"
 REPLACED = {
-    PACKAGE: "",
+    PACKAGE: "from importlib.metadata import version; __version__ = version(__name__)",
     PYTORCH: "from .constants import DType",
-    f"{PYTORCH}.cpp_extensions.fused_attn": "",
+    f"{PYTORCH}.attention": "",
+    f"{PYTORCH}.attention.inference": FROM_EXTENSION,
     f"{PYTORCH}.onnx_extensions": FROM_EXTENSION,
     f"{PYTORCH}.ops.fused": "",
     f"{PYTORCH}.triton.grouped_dbias_dscales": FROM_EXTENSION,
@@ -41,12 +45,14 @@ REPLACED = {
 REWRITES = [
     (r'torch\.device\("cuda", torch\.cuda\.current_device\(\)\)', 'torch.device("cpu")'),
     (r"\btorch\.cuda\.", "_host.cuda."),
-    (r"(?<!def )\b_(get|set)_cuda_rng_state\(", r"torch.\1_rng_state("),
+    (r"(?<!def )\b_(get|set)_cuda_rng_state\(", r"_host.\1_rng_state("),
     (r"\btorch\.compile\(", "_host.fuse("),
     (r"\btorch\.is_autocast_enabled\(\)", 'torch.is_autocast_enabled("cpu")'),
     (r'"cuda"', '"cpu"'),
     (r"\.cuda\(\)", ".cpu()"),
     (r"\.is_cuda\b", ".is_cpu"),
+    # What only the two compiled back ends can do is unsupported here, and no error of Transformer Engine's.
+    (r'ValueError(?=\(\s+"No dot product attention backend)', "NotImplementedError"),
 ]
 
 
@@ -89,12 +95,14 @@ def locate() -> None:
         )
 
 
-def import_layers() -> tuple[str, ModuleType]:
-    """Transformer Engine's version, and the module that holds its layers."""
+def import_modules(*names: str) -> tuple[str, list[ModuleType]]:
+    """Transformer Engine's version, and these modules of `transformer_engine.pytorch`."""
     if sys.modules.get(PACKAGE) is not None:
         raise UsageError("transformer_engine_cpu needs a process that has not imported transformer_engine")
     locate()
     os.environ.update(ENVIRONMENT)
     sys.modules[extension.extension.__name__] = extension.extension
     sys.meta_path.insert(0, _Finder())
-    return importlib.metadata.version(PACKAGE), importlib.import_module(f"{PYTORCH}.module")
+    return importlib.metadata.version(PACKAGE), [
+        importlib.import_module(f"{PYTORCH}.{name}") for name in names
+    ]

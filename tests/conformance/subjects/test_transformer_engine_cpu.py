@@ -12,6 +12,7 @@ import pytest
 from conformance import subjects
 from conformance.errors import UsageError
 from conformance.runs import expectations
+from tests.both.attention.blocks import CALLS
 from tests.conformance.runner.harness import ROOT, case_options, finish, start
 from tests.peers import peer_folder
 from tests.refimpl.builders import GEMM_LAYERS, LAYERS
@@ -92,16 +93,20 @@ def test_it_says_how_to_install_it(monkeypatch, tmp_path):
         subjects.load("transformer_engine_cpu")
 
 
-def call(environment, check, *arguments):
+def call(environment, module, check, *arguments):
     os.environ.update(environment)
-    return getattr(importlib.import_module("tests.conformance.subjects.beside_upstream"), check)(*arguments)
+    return getattr(importlib.import_module(f"tests.conformance.subjects.{module}"), check)(*arguments)
 
 
 @pytest.fixture(scope="module")
 def beside_upstream(peers):
     """Runs a function of `beside_upstream.py` in another process, since the subject patches imports."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        yield lambda *arguments: process.submit(call, peers, *arguments).result(timeout=600)
+
+        def check(*arguments, module="beside_upstream"):
+            return process.submit(call, peers, module, *arguments).result(timeout=600)
+
+        yield check
 
 
 @pytest.mark.parametrize(
@@ -136,3 +141,13 @@ def test_the_reference_updates_scales_as_its_python_update_does(beside_upstream,
 )
 def test_the_reference_follows_its_fp8_control_flow(beside_upstream, kind, recipe, options):
     beside_upstream("fp8_control_flow_agrees", kind, recipe, options)
+
+
+@pytest.mark.parametrize("check", ["arguments_agree", "attention_agrees", "rope_agrees"])
+def test_the_reference_follows_its_attention_where_that_is_right(beside_upstream, check):
+    beside_upstream(check, module="attention_beside_upstream")
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_the_reference_follows_its_block_and_shares_its_state_dicts(beside_upstream, name):
+    beside_upstream("block_agrees", name, module="attention_beside_upstream")
