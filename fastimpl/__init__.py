@@ -4,6 +4,8 @@ CUDA tensors run on the GPU. CPU tensors run the same compiled kernels in `fasti
 """
 
 from fastimpl import pickled_names
+from fastimpl.attention.dot_product import DotProductAttention
+from fastimpl.attention.rope import RotaryPositionEmbedding, apply_rotary_pos_emb
 from fastimpl.cat import noop_cat
 from fastimpl.grouped_linear import GroupedLinear
 from fastimpl.handoff import clear_placeholders
@@ -39,6 +41,7 @@ CONFORMANCE = {
 
 __all__ = [
     "DelayedScaling",
+    "DotProductAttention",
     "Float8BlockQuantizer",
     "Float8BlockScaling",
     "Float8CurrentScaling",
@@ -55,7 +58,9 @@ __all__ = [
     "MXFP8Quantizer",
     "QuantizedTensor",
     "RMSNorm",
+    "RotaryPositionEmbedding",
     "ShardedModule",
+    "apply_rotary_pos_emb",
     "autocast",
     "checkpoint",
     "clear_placeholders",

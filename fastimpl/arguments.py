@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_LARGEST_FP32 = torch.finfo(torch.float32).max
 
 
 class Setting(NamedTuple):
@@ -45,6 +46,14 @@ def epsilon(eps: float) -> float:
     if not isinstance(eps, Real) or not 0 <= float(eps) < math.inf:
         raise ValueError(f"eps must be a finite number that is not negative, got {eps!r}")
     return float(eps)
+
+
+def number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not (abs(float(value)) <= _LARGEST_FP32 and least <= float(value) <= most):
+        raise ValueError(f"{name} must be finite in fp32, and between {least} and {most}; got {value}")
+    return float(value)
 
 
 def switch(name: str, value: Any) -> None:
@@ -106,3 +115,18 @@ def check_input(name: str, inp: Tensor) -> tuple[torch.device, torch.dtype | Non
     else:
         raise ValueError(f"{name} must be on a CUDA device or the CPU, but its device is {inp.device}")
     return inp.device, torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def check_beside(
+    name: str, tensor: Any, device: torch.device, dtypes: Collection[torch.dtype] = DTYPES
+) -> None:
+    """For a tensor that a kernel reads along with an input on `device`."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    check_has_memory(name, tensor)
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"the dtype of {name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got layout {tensor.layout}")
+    if tensor.device != device:
+        raise ValueError(f"the input is on device {device}, but {name} is on {tensor.device}")

@@ -1,7 +1,7 @@
 """The one autograd function behind every layer."""
 
 import abc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ class Call(abc.ABC):
     it, hooks can offload it, and checkpointing can replace it.
     """
 
-    def run(self, inp: Tensor, parameters: list[Tensor]) -> Any:
+    def run(self, inp: Tensor, parameters: Sequence[Tensor | None]) -> Any:
         return _Function.apply(self, inp, *parameters)
 
     @abc.abstractmethod

@@ -66,7 +66,7 @@ __device__ Measured measure(const Sequences& given, int sequence, int count, boo
 
 // The last packed sequence is given all the rows.
 __device__ Side all_padding(const Sequences& given, bool has_rows) {
-  return {0, has_rows ? given.tokens : 0};
+  return {0, has_rows ? given.tokens : 0, 0, 0, 0, 0};
 }
 
 template <int = 0>

@@ -72,8 +72,8 @@ def per_score_struct(tensor: Tensor | None) -> bytes:
 class Sequences(NamedTuple):
     """Where the sequences of the queries, or of the keys, lie in their tensor.
 
-    With `ranks` above 1, each padded sequence is cut into 2 * ranks chunks, and the tensor holds chunks `rank`
-    and 2 * ranks - 1 - `rank`. The other fields still describe the whole sequences.
+    With `ranks` above 1, each padded sequence is cut into 2 * ranks chunks, and the tensor holds chunks
+    `rank` and 2 * ranks - 1 - `rank`. The other fields still describe the whole sequences.
     """
 
     cu_seqlens: Tensor | None = None  # contiguous int32 running totals of the real lengths
@@ -106,6 +106,7 @@ class Problem:
     v: Tensor
     scale: float
     packed: bool = False
+    tokens_outermost: bool = False  # in the results' memory
     queries: Sequences = field(default_factory=Sequences)
     keys: Sequences = field(default_factory=Sequences)
     window: tuple[int, int] = (-1, -1)  # keys seen on each side of the diagonal; (-1, 0) is causal
@@ -119,6 +120,9 @@ class Problem:
     slopes: Tensor | None = None  # fp32, the same for all rows
     bias_before_scale: bool = False
     dropout: Dropout = field(default_factory=Dropout)
+    row_maxima: Tensor | None = (
+        None  # laid out as the log-sum-exp: forward raises each to its row's top score
+    )
 
     @property
     def sequences(self) -> int:
@@ -128,7 +132,7 @@ class Problem:
     @property
     def plain(self) -> bool:
         """Whether scores are only scaled, hidden only by the window and by padding, and not dropped."""
-        extras = self.bias, self.mask, self.slopes
+        extras = self.bias, self.mask, self.slopes, self.row_maxima
         return all(extra is None for extra in extras) and not self.cap and not self.dropout.probability
 
     def tiles(self, tile_rows: int, keys: bool = False) -> int:
@@ -176,10 +180,9 @@ class Problem:
         extras = self.bias, self.mask, self.slopes, self.sinks, self.extents, self.dropout.drawn
         return self.q, self.k, self.v, *(tensor for tensor in extras if tensor is not None)
 
-
-def new_like(tensor: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    """An empty [batch, token, head, width], dense, with tokens outermost if `tensor` has them so."""
-    batch, tokens, heads, _ = tensor.shape
-    if tensor.stride(1) > tensor.stride(0):
-        return tensor.new_empty((tokens, batch, heads, width), dtype=dtype).transpose(0, 1)
-    return tensor.new_empty((batch, tokens, heads, width), dtype=dtype)
+    def new_result(self, like: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+        """Uninitialised [batch, token, head, width], with the first three sizes of `like`."""
+        batch, tokens, heads, _ = like.shape
+        if self.tokens_outermost:
+            return like.new_empty((tokens, batch, heads, width), dtype=dtype).transpose(0, 1)
+        return like.new_empty((batch, tokens, heads, width), dtype=dtype)

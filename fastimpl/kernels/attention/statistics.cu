@@ -1,5 +1,5 @@
-// The passes over single rows that go with an attention: rowsum(dO * O), the sinks' gradient, and the merging
-// of two partial results. `lse` and `delta` are laid out as `Problem::statistic` says.
+// The passes over single rows that go with an attention: rowsum(dO * O), the sinks' gradient, the largest
+// score, and the merging of two partial results. `lse` and `delta` are laid out as `Problem::statistic` says.
 #include "attention/problem.cuh"
 #include "pack.cuh"
 
@@ -49,27 +49,49 @@ __global__ void __launch_bounds__(kThreads)
   if (row.exists && row.lane == 0) delta[row.statistic] = sum;
 }
 
+// Calls visit(the place of a row's statistics) for this thread's share of one head.
+template <class Visit>
+__device__ void each_row_of_head(Shape shape, int head, Visit visit) {
+  for (int batch = 0; batch < shape.batch; ++batch) {
+    const long long first = (1ll * batch * shape.heads + head) * shape.tokens;
+    for (int token = threadIdx.x; token < shape.tokens; token += kThreads) visit(first + token);
+  }
+}
+
+// Combines every thread's value in a fixed order. Thread 0 has the result.
+template <class Combine>
+__device__ float over_block(float value, Combine combine) {
+  __shared__ float of_warp[kThreads / 32];
+#pragma unroll
+  for (int step = 16; step > 0; step /= 2) value = combine(value, __shfl_xor_sync(~0u, value, step));
+  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
+  __syncthreads();
+  for (int warp = 1; warp < kThreads / 32; ++warp) value = combine(value, of_warp[warp]);
+  return value;
+}
+
 // d sink = -sum over rows of exp(sink - lse) * delta. One block takes one head.
 template <int = 0>
 __global__ void __launch_bounds__(kThreads)
     sum_sinks(float* dsinks, const float* sinks, const float* lse, const float* delta, Shape shape) {
-  __shared__ float of_warp[kThreads / 32];
   const int head = blockIdx.x;
   float sum = 0;
-  for (int batch = 0; batch < shape.batch; ++batch) {
-    const long long first = (1ll * batch * shape.heads + head) * shape.tokens;
-    for (int token = threadIdx.x; token < shape.tokens; token += kThreads) {
-      const float total = lse[first + token];
-      if (total != minus_infinity()) sum = fmaf(-expf(sinks[head] - total), delta[first + token], sum);
-    }
-  }
-#pragma unroll
-  for (int step = 16; step > 0; step /= 2) sum += __shfl_xor_sync(~0u, sum, step);
-  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = sum;
-  __syncthreads();
-  if (threadIdx.x > 0) return;
-  for (int warp = 1; warp < kThreads / 32; ++warp) sum += of_warp[warp];
-  dsinks[head] = sum;
+  each_row_of_head(shape, head, [&](long long row) {
+    if (lse[row] != minus_infinity()) sum = fmaf(-expf(sinks[head] - lse[row]), delta[row], sum);
+  });
+  sum = over_block(sum, [](float a, float b) { return a + b; });
+  if (threadIdx.x == 0) dsinks[head] = sum;
+}
+
+// The largest of each head's `maxima`. One block takes one head.
+template <int = 0>
+__global__ void __launch_bounds__(kThreads)
+    max_rows(void* largest, Dtype dtype, const float* maxima, Shape shape) {
+  const int head = blockIdx.x;
+  float most = minus_infinity();
+  each_row_of_head(shape, head, [&](long long row) { most = fmaxf(most, maxima[row]); });
+  most = over_block(most, [](float a, float b) { return fmaxf(a, b); });
+  if (threadIdx.x == 0) store_as(dtype, largest, head, most);
 }
 
 // (out, lse) becomes the attention over its own keys and those of (part, part_lse). All is fp32.

@@ -1,4 +1,4 @@
-"""Launches statistics.cu. Tensors are [batch, token, head, width], and statistics fp32 [batch, head, token]."""
+"""Launches statistics.cu. Tensors are [batch, token, head, width]; statistics are [batch, head, token]."""
 
 import struct
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastimpl.kernels.attention.problem import heads_struct, kernel
-from fastimpl.kernels.pack import ELEMENTS, ceil_div, round_up
+from fastimpl.kernels.pack import DTYPE_CODES, ELEMENTS, ceil_div, round_up
 from fastimpl.runtime import Kernel
 
 _THREADS, _ROW_LANES = 256, 8  # as in statistics.cu
@@ -14,8 +14,9 @@ _SHAPE = struct.Struct("4i")
 
 _SUM_ROWS = {dtype: kernel("statistics", f"sum_rows<{element}>") for dtype, element in ELEMENTS.items()}
 _SUM_SINKS = kernel("statistics", "sum_sinks<>")
+_MAX_ROWS = kernel("statistics", "max_rows<>")
 _MERGE = kernel("statistics", "merge_parts<>")
-KERNELS = [*_SUM_ROWS.values(), _SUM_SINKS, _MERGE]
+KERNELS = [*_SUM_ROWS.values(), _SUM_SINKS, _MAX_ROWS, _MERGE]
 
 
 def row_sums(out: Tensor, dout: Tensor, lse: Tensor) -> Tensor:
@@ -30,6 +31,16 @@ def sinks_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
     dsinks = torch.empty_like(sinks)
     _SUM_SINKS(heads, _THREADS, (dsinks, sinks, lse, delta, _SHAPE.pack(batch, tokens, heads, 0)))
     return dsinks
+
+
+def largest_scores(row_maxima: Tensor, dtype: torch.dtype) -> Tensor:
+    """One for each head."""
+    batch, heads, tokens = row_maxima.shape
+    largest = row_maxima.new_empty(heads, dtype=dtype)
+    _MAX_ROWS(
+        heads, _THREADS, (largest, DTYPE_CODES[dtype], row_maxima, _SHAPE.pack(batch, tokens, heads, 0))
+    )
+    return largest
 
 
 def merge(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:

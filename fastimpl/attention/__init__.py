@@ -1,0 +1,1 @@
+"""Attention and rotary embeddings. Start with `dot_product.py`."""
