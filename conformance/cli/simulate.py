@@ -36,18 +36,24 @@ from conformance.virtual_gpu.settings import DEFAULT_ARCH, GPUS, Settings
     metavar="WHAT REASON",
     help="Go on past a kind of hazard, or past the hazards at FILE:LINE. May be repeated.",
 )
+@click.option(
+    "--expect-faults",
+    is_flag=True,
+    help="COMMAND provokes hazards or faults on purpose, and catches them: keep its exit status.",
+)
 @click.argument("program", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 def command(
     arch: str,
     gpus: int | None,
     every_config: bool,
     waive: tuple[tuple[str, str], ...],
+    expect_faults: bool,
     program: tuple[str, ...],
 ) -> None:
     """Run a program that was written for a GPU, unchanged, with its kernels in the simulator.
 
     Every Python process that COMMAND starts sees the pretend GPU. A summary of the kernels and their hazards
-    goes to standard error, and the exit status is COMMAND's.
+    goes to standard error. The exit status is COMMAND's, or 1 if that hides a hazard or a fault.
 
     \b
         conformance simulate -- python -m pytest test/
@@ -62,6 +68,9 @@ def command(
         summary = Summary(arch)
         summary.read(chosen.ledger)
     click.echo(summary.text(succeeded=status == 0), err=True)
+    if status == 0 and summary.faults and not expect_faults:
+        click.echo("So the exit status is 1. If it provokes them on purpose, pass --expect-faults.", err=True)
+        status = 1
     sys.exit(status)
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey
 
-from conformance.virtual_gpu.patches import Patches
+from conformance.virtual_gpu.patches import Patches, never_compiled
 
 _KEY = DispatchKey.AutocastCUDA
 _Policy = Callable[[Any, Any, dict[str, Any]], Any]
@@ -50,6 +50,7 @@ def _policies() -> Iterator[tuple[Any, _Policy]]:
     yield torch.ops.aten.binary_cross_entropy.default, _refused
 
 
+@never_compiled
 def _call(policy: _Policy, op: Any, /, *args: Any, **kwargs: Any) -> Any:
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_KEY)):
         return policy(op, args, kwargs)

@@ -96,7 +96,7 @@ def _trial(original: Any, tuner: Any, *args: Any, config: Any, **keywords: Any) 
     if tuning is None or tuning.positional is not tuner.nargs:
         tuning = tuner._simulated_tuning = _Tuning(tuner, keywords)
     if tuning.first is not None and not settings.current().every_config:
-        ledger.note("Autotuned kernels ran with one configuration each; --every-config runs them all.")
+        ledger.note(ledger.ONE_CONFIGURATION)
         return _NOT_RUN
 
     def run_once(kernel_call: Any, **_options: Any) -> list[float]:

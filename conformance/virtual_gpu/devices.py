@@ -15,9 +15,13 @@ from conformance.virtual_gpu.patches import Patches, nothing
 _CUDA_VERSION = "13.0"  # for a CPU build of torch, which has none
 
 
+class Properties(types.SimpleNamespace):
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+
 def properties(gpu: int) -> Any:
     arch, model = settings.current().arch, settings.current().gpu
-    return types.SimpleNamespace(
+    return Properties(
         name=f"NVIDIA {model.model} (simulated {arch})",
         gcnArchName=f"NVIDIA {model.model}",
         major=model.capability[0],

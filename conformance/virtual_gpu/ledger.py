@@ -14,6 +14,7 @@ from pathlib import Path
 from conformance.virtual_gpu import settings
 
 UNCHECKED = "FASTIMPL_SIM_CHECK=0 turned the hazard checks off."
+ONE_CONFIGURATION = "Autotuned kernels ran with one configuration each; --every-config runs them all."
 _MOST_SHOWN = 20  # of each kind of entry but launches
 _circumstance = contextvars.ContextVar("circumstance", default="")
 
@@ -26,6 +27,7 @@ class Summary:
     launches: collections.Counter[str] = field(default_factory=collections.Counter)  # by kernel
     faults: collections.Counter[tuple[str, str]] = field(default_factory=collections.Counter)
     waived: collections.Counter[tuple[str, str]] = field(default_factory=collections.Counter)
+    refused: collections.Counter[str] = field(default_factory=collections.Counter)
     not_simulated: collections.Counter[str] = field(default_factory=collections.Counter)
     notes: collections.Counter[str] = field(default_factory=collections.Counter)
 
@@ -41,6 +43,7 @@ class Summary:
         lines += self._kernels()
         lines += _section("Hazards and faults", {text: n for (_, text), n in self.faults.items()})
         lines += _section("Waived", {text: n for (_, text), n in self.waived.items()})
+        lines += _section("Refused, as on a GPU", self.refused)
         lines += _section("Could not be simulated, and so was not checked", self.not_simulated)
         lines += self.notes
         if self.faults and succeeded:

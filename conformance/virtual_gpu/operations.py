@@ -16,14 +16,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from conformance.virtual_gpu import (
     collectives,
-    compiling,
+    fakes,
     generators,
     host_kernels,
     ledger,
     placement,
     tensors,
 )
-from conformance.virtual_gpu.patches import plain_cpu, pretending
+from conformance.virtual_gpu.patches import never_compiled, plain_cpu, pretending
 from conformance.virtual_gpu.placement import CPU, HOST, Place, place_of, thread
 
 _COPIES = {"aten::copy_", "aten::_foreach_copy_", "aten::copy"}
@@ -53,21 +53,33 @@ class Operations(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first operation would import dynamo, which takes seconds
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or Dynamo would compile nothing under this mode
+
+    @never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         kwargs = kwargs or {}
         if not pretending():
             return op(*args, **kwargs)
-        if compiling.tracing():
-            return op(*args, **_for_the_cpu(kwargs))
+        if fakes.tracing():
+            return op(*args, **kwargs)
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass goes first, and what it runs comes back here
         if not isinstance(op, OpOverload):
             return _run_higher_order(op, args, kwargs)
+        if op._schema.name == "prims::device_put":  # the compiler's `to`
+            with self:
+                return args[0].to(args[1], copy=True)
         if op.namespace == "aten" and _is_composite(op):  # they get here whole under inference mode
             with self:
                 return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        return _run(op, args, kwargs)
+        before, thread.in_operation = thread.in_operation, True
+        try:
+            return _run(op, args, kwargs)
+        finally:
+            thread.in_operation = before
 
 
 @contextlib.contextmanager
@@ -162,7 +174,7 @@ def _place_of_results(op: OpOverload, args: Any, kwargs: dict[str, Any], inputs:
     if device is not None and (device.type != "cpu" or "pin_memory" in kwargs):
         return Place(placement.gpu_named(device))
     if not inputs:
-        return Place(thread.latest if _in_backward() else None, guessed=True)
+        return Place(thread.latest if placement.in_backward() else None, guessed=True)
     name = op._schema.name
     if name in _COPIES and not place_of(inputs[0]).guessed:
         return place_of(inputs[0])
@@ -190,11 +202,7 @@ def _may_be_elsewhere(op: OpOverload, args: Any, tensor: Tensor, place: Place) -
     if op._schema.name in _TAKES_HOST_INDICES and any(tensor is index for index in args[1]):
         return True
     is_written = op._schema.is_mutable and tensor is args[0]
-    return tensor.dim() == 0 and (not is_written or _in_backward())
-
-
-def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return tensor.dim() == 0 and (not is_written or placement.in_backward())
 
 
 def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -12,6 +12,7 @@ from conformance.virtual_gpu import settings
 from conformance.virtual_gpu.imports import AfterImport
 
 _ABSENT = object()
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class _Thread(threading.local):
@@ -23,6 +24,14 @@ _thread = _Thread()
 
 def pretending() -> bool:
     return bool(settings.in_force) and not _thread.plain
+
+
+def never_compiled(function: _Function) -> _Function:
+    """For what stands in for torch's C++, which Dynamo would compile if it were called after a graph break."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 @contextlib.contextmanager
@@ -56,6 +65,7 @@ class Patches(contextlib.ExitStack):
         original = getattr(owner, name, None) or functools.partial(_absent, name)
 
         @functools.wraps(original)
+        @never_compiled
         def patched(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             return wrapper(original, *args, **kwargs) if pretending() else original(*args, **kwargs)
@@ -65,12 +75,13 @@ class Patches(contextlib.ExitStack):
     def replace(self, owner: Any, **functions: Callable[..., Any]) -> None:
         """As `wrap`, for functions that have no use for the original."""
         for name, function in functions.items():
-            self.wrap(owner, name, functools.partial(_instead, function))
+            self.wrap(owner, name, _instead(function))
 
     def answer(self, owner: type, name: str, getter: Callable[[Any, Any], Any]) -> None:
         """A read-only attribute becomes `getter(instance, its true value)`."""
         original = getattr(owner, name)
 
+        @never_compiled
         def get(instance: Any) -> Any:
             value = original.__get__(instance)
             return getter(instance, value) if pretending() else value
@@ -85,8 +96,9 @@ def nothing(*_args: Any, **_kwargs: Any) -> None:
     """For calls that have no effect when all work is done by the time that it is asked for."""
 
 
-def _instead(function: Callable[..., Any], _original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
+def _instead(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Not a `partial`, which Dynamo cannot trace in a closure."""
+    return lambda _original, /, *args, **kwargs: function(*args, **kwargs)
 
 
 def _absent(name: str, /, *_args: Any, **_kwargs: Any) -> None:

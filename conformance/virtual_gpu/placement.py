@@ -7,7 +7,7 @@ import collections
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor, UntypedStorage
 from conformance.virtual_gpu import settings
 
 CPU = torch.device("cpu")
+_FIRST_DISGUISE = 64  # the number of the CPU that a fake tensor on cuda:0 is said to be on
 _ALLOCATION_UNIT = 512  # as in torch's caching allocator
 
 
@@ -35,6 +36,7 @@ HOST = Place(None)
 class _Thread(threading.local):
     device = 0
     destination: Place | None = None
+    in_operation = False
     latest: int | None = None  # where the last operation ran
 
 
@@ -58,6 +60,17 @@ def gpu_named(device: torch.device) -> int | None:
     if device.type != "cuda":
         return None
     return checked(thread.device if device.index is None else device.index)
+
+
+def disguised(device: torch.device) -> torch.device:
+    """The device of a fake tensor, as torch's C++ must see it. See `fakes`."""
+    return device if (gpu := gpu_named(device)) is None else torch.device("cpu", _FIRST_DISGUISE + gpu)
+
+
+def undisguised(device: torch.device) -> torch.device:
+    if device.type == "cpu" and (device.index or 0) >= _FIRST_DISGUISE:
+        return device_of(device.index - _FIRST_DISGUISE)
+    return device
 
 
 def checked(gpu: int) -> int:
@@ -107,6 +120,21 @@ def put(thing: Tensor | UntypedStorage, place: Place) -> None:
         _live[key] = weakref.ref(storage, lambda _, release=_release: release(key)), place.gpu, size  # type: ignore[misc]
         allocated[place.gpu] += size
         peak[place.gpu] = max(peak[place.gpu], allocated[place.gpu])
+
+
+def settle_guesses(values: Iterable[Any]) -> None:
+    """The program has these in hand and sees no GPU on them, as with `torch.FloatTensor(3)`: so be it."""
+    if thread.in_operation or in_backward():  # the caller may be torch's C++
+        return
+    for value in values:
+        if isinstance(value, list | tuple):
+            settle_guesses(value)
+        elif type(value) in (Tensor, torch.nn.Parameter) and place_of(value) == Place(None, guessed=True):
+            put(value, HOST)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def _release(key: int) -> None:

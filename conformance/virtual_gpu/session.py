@@ -108,15 +108,16 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _entered(chosen: Settings) -> Iterator[None]:
-    from conformance.virtual_gpu import launches
+    from conformance.virtual_gpu import compiling, launches
     from conformance.virtual_gpu.patches import Patches
 
     with Patches() as patches:
         if not settings.in_force:
             _install(patches)
-        launches.forget_devices()
+        for forget in (launches.forget_devices, compiling.forget_devices):
+            forget()
+            patches.callback(forget)
         settings.in_force.append(chosen)
-        patches.callback(launches.forget_devices)
         patches.callback(settings.in_force.pop)
         yield
 
@@ -128,6 +129,7 @@ def _install(patches: Any) -> None:
         collectives,
         compiling,
         devices,
+        fakes,
         generators,
         launches,
         storages,
@@ -135,7 +137,8 @@ def _install(patches: Any) -> None:
         tensors,
     )
 
-    for part in (tensors, storages, devices, streams, generators, autocast, collectives, compiling, launches):
+    parts = tensors, storages, devices, streams, generators, autocast, collectives, fakes, compiling, launches
+    for part in parts:
         part.install(patches)
     patches.after_import("triton", _install_triton)
     patches.wrap(threading.Thread, "_bootstrap_inner", _run_thread)

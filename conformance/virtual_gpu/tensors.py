@@ -8,10 +8,11 @@ from typing import Any
 import torch
 import torch.utils._device
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
 
-from conformance.virtual_gpu import placement
-from conformance.virtual_gpu.patches import Patches, nothing, pretending
+from conformance.virtual_gpu import fakes, placement
+from conformance.virtual_gpu.patches import Patches, never_compiled, nothing, pretending
 from conformance.virtual_gpu.placement import CPU, Place, as_device, device_of, gpu_named, gpu_of
 
 # These read Python data, and torch's C++ asks the device's driver before any operation runs.
@@ -28,6 +29,11 @@ _FROM_DATA = {
     torch._C.TensorBase.new_tensor,
     torch._C.TensorBase.new,
 }
+_WRAPPER_PARAMETERS = (  # of `Tensor._make_wrapper_subclass`, after the size
+    *("strides", "storage_offset", "memory_format", "dtype", "layout", "device", "pin_memory"),
+    *("requires_grad", "dispatch_sizes_strides_policy", "dispatch_device", "dispatch_layout"),
+    *("_extra_dispatch_keys", "storage_size"),
+)
 _LEGACY_DTYPES = {
     "BFloat16": torch.bfloat16,
     "Bool": torch.bool,
@@ -42,14 +48,16 @@ _LEGACY_DTYPES = {
 }
 
 
-class _DeviceArguments(TorchFunctionMode):
+class DeviceArguments(TorchFunctionMode):
     """Reads the `device` arguments that torch would refuse before they reach an operation."""
 
+    @never_compiled
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         kwargs = kwargs or {}
-        if not pretending():
+        if torch.compiler.is_dynamo_compiling() or not pretending():
             return function(*args, **kwargs)
+        placement.settle_guesses((*args, *kwargs.values()))
         if isinstance(kwargs.get("device"), int):
             kwargs["device"] = as_device(kwargs["device"])
         if function is torch.device or function is torch._C._nn._parse_to:
@@ -64,10 +72,10 @@ class _DeviceArguments(TorchFunctionMode):
 @contextlib.contextmanager
 def reading_device_arguments() -> Iterator[None]:
     stack = torch.overrides._get_current_function_mode_stack()
-    if any(isinstance(mode, _DeviceArguments) for mode in stack):
+    if any(isinstance(mode, DeviceArguments) for mode in stack):
         yield
     else:
-        with _DeviceArguments():
+        with DeviceArguments():
             yield
 
 
@@ -77,11 +85,11 @@ def mark_pinned(tensor: Tensor) -> Tensor:
 
 
 def install(patches: Patches) -> None:
-    patches.answer(Tensor, "device", lambda t, true: true if (gpu := gpu_of(t)) is None else device_of(gpu))
-    patches.answer(Tensor, "is_cuda", lambda tensor, true: true or gpu_of(tensor) is not None)
-    patches.answer(Tensor, "is_cpu", lambda tensor, true: true and gpu_of(tensor) is None)
+    patches.answer(Tensor, "device", _device)
+    patches.answer(Tensor, "is_cuda", lambda tensor, true: true or tensor.device.type == "cuda")
+    patches.answer(Tensor, "is_cpu", lambda tensor, true: true and tensor.device.type == "cpu")
     for name, wrapper in _METHODS.items():
-        patches.wrap(Tensor, name, functools.partial(_overridable, name, wrapper))
+        patches.wrap(Tensor, name, _overridable(name, wrapper))
     patches.replace(
         Tensor,
         cuda=_cuda,
@@ -91,6 +99,9 @@ def install(patches: Patches) -> None:
         is_pinned=lambda tensor, device=None: hasattr(placement.storage_of(tensor), "_simulated_pinned"),
         record_stream=nothing,
     )
+    lazy: Any = torch.nn.parameter.UninitializedTensorMixin
+    allowed = [getattr(Tensor, name) for name in ("to", "copy_", "type", "get_device")]
+    patches.set(lazy, "_allowed_methods", lazy._allowed_methods + allowed)
     patches.wrap(Tensor, "_make_wrapper_subclass", _make_wrapper_subclass, static=True)
     for name, dtype in _LEGACY_DTYPES.items():
         patches.set(torch.cuda, f"{name}Tensor", _LegacyType(f"{name}Tensor", (), {"dtype": dtype}))
@@ -98,12 +109,22 @@ def install(patches: Patches) -> None:
     patches.wrap(torch.autograd, "_engine_run_backward", _run_backward)
 
 
-def _overridable(name: str, wrapper: Any, original: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+def _device(tensor: Tensor, true: torch.device) -> torch.device:
+    return placement.undisguised(true) if (gpu := gpu_of(tensor)) is None else device_of(gpu)
+
+
+def _overridable(name: str, wrapper: Any) -> Any:
     """Modes and subclasses see the call first, as it was written. Later they would see its CPU form."""
-    __tracebackhide__ = True
-    if has_torch_function_unary(tensor):
-        return handle_torch_function(getattr(Tensor, name), (tensor,), tensor, *args, **kwargs)
-    return wrapper(original, tensor, *args, **kwargs)
+
+    def call(original: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if torch.compiler.is_dynamo_compiling():
+            return getattr(tensor, name)(*args, **kwargs)  # which Dynamo puts into its graph
+        if has_torch_function_unary(tensor):
+            return handle_torch_function(getattr(Tensor, name), (tensor,), tensor, *args, **kwargs)
+        return wrapper(original, tensor, *args, **kwargs)
+
+    return call
 
 
 def _parse_device(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -122,10 +143,10 @@ def _from_data(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
         return function(*args, **kwargs)
     gpu, pinned = gpu_named(device), kwargs.pop("pin_memory", False)
     if function is not torch._C.TensorBase.new or "device" in kwargs:
-        kwargs["device"] = CPU
+        kwargs["device"] = placement.disguised(device) if fakes.tracing() and source is not None else CPU
     with placement.making_on(gpu):
         tensor = function(*args, **kwargs)
-    if gpu_of(tensor) != gpu:  # It may share the memory of an array or of another tensor.
+    if tensor.device != device_of(gpu):  # It may share the memory of an array or of another tensor.
         is_new_leaf = tensor.requires_grad and tensor.is_leaf and tensor is not source
         tensor = tensor.detach().to(device).requires_grad_() if is_new_leaf else tensor.to(device)
     return mark_pinned(tensor) if pinned else tensor
@@ -152,6 +173,11 @@ def _to(original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         asked, cpu_args, cpu_kwargs = kwargs.get("device"), args, kwargs | {"device": CPU}
     if asked is None or (device := as_device(asked)).type not in ("cpu", "cuda"):
         return original(tensor, *args, **kwargs)
+    if fakes.tracing():
+        device = placement.disguised(device)
+        if "device" in cpu_kwargs:
+            return original(tensor, *cpu_args, **cpu_kwargs | {"device": device})
+        return original(tensor, device, *cpu_args[1:], **cpu_kwargs)
     source, destination = gpu_of(tensor), gpu_named(device)
     if source == destination:
         return original(tensor, *cpu_args, **cpu_kwargs)
@@ -196,7 +222,7 @@ def _type(original: Any, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs
 
 
 def _get_device(original: Any, tensor: Tensor) -> int:
-    return original(tensor) if (gpu := gpu_of(tensor)) is None else gpu
+    return tensor.device.index if tensor.is_cuda else original(tensor)
 
 
 def _numpy(original: Any, tensor: Tensor, *, force: bool = False) -> Any:
@@ -214,11 +240,14 @@ def _pin_memory(tensor: Tensor, device: Any = None) -> Tensor:
     return tensor if tensor.is_pinned() else mark_pinned(tensor.clone())
 
 
-def _make_wrapper_subclass(original: Any, *args: Any, **kwargs: Any) -> Tensor:
+def _make_wrapper_subclass(original: Any, kind: type, size: Any, *args: Any, **kwargs: Any) -> Tensor:
+    kwargs |= zip(_WRAPPER_PARAMETERS, args, strict=False)
     device = as_device(kwargs.get("device") or CPU)
     if device.type != "cuda":
-        return original(*args, **kwargs)
-    wrapper = original(*args, **kwargs | {"device": CPU})
+        return original(kind, size, **kwargs)
+    if fakes.tracing() or kind is FunctionalTensor:
+        return original(kind, size, **kwargs | {"device": placement.disguised(device)})
+    wrapper = original(kind, size, **kwargs | {"device": CPU})
     placement.put(wrapper, Place(gpu_named(device)))
     return wrapper
 

@@ -22,7 +22,7 @@ from triton.runtime import _allocation
 from triton.runtime.cache import get_cache_manager
 
 from conformance.virtual_gpu import launches, ledger, placement, settings, streams
-from conformance.virtual_gpu.patches import Patches, plain_cpu
+from conformance.virtual_gpu.patches import Patches, never_compiled, plain_cpu
 
 _REGISTERS = 65536  # of one SM
 _REGISTER_COUNT, _FRAME_SIZE = b"\x2f", b"\x11"  # attributes in a cubin's .nv.info
@@ -74,6 +74,7 @@ class _Launcher:
         kinds = tuple(self._source.signature.values())
         return CompiledTriton(metadata.name, arch, Path(ptx).read_text(), metadata, kinds)
 
+    @never_compiled
     def __call__(self, x: int, y: int, z: int, stream: int, _function: Any, _packed: Any, *rest: Any) -> None:
         __tracebackhide__ = True
         launch_metadata, enter_hook, exit_hook, *args = rest
@@ -108,15 +109,15 @@ class _Launcher:
             return
         if not value.is_cuda:
             problem = f"Pointer argument (at {position}) cannot be accessed from Triton (cpu tensor?)"
-        elif value.get_device() != placement.thread.device:
+            ledger.record("refused", f"{self._metadata.name}: {problem}")
+            raise ValueError(problem)
+        if value.get_device() != placement.thread.device:
             problem = (
                 f"Pointer argument (at {position}) is on {value.device}, "
                 f"and the kernel is launched on cuda:{placement.thread.device}"
             )
-        else:
-            return
-        ledger.record("faults", self._metadata.name, f"{self._metadata.name}: {problem}")
-        raise ValueError(problem)
+            ledger.record("faults", self._metadata.name, f"{self._metadata.name}: {problem}")
+            raise ValueError(problem)
 
 
 class _Driver(CudaDriver):

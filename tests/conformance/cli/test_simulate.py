@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from conformance.virtual_gpu import settings
+
 PROGRAMS = Path(__file__).parents[1] / "virtual_gpu"
 
 
@@ -66,12 +68,30 @@ def test_bad_usage(arguments, message):
 def test_a_users_tests_under_xdist(tmp_path):
     shutil.copy(PROGRAMS / "users_tests.py", tmp_path / "test_mine.py")
     ended = simulate("--arch", "sm_80", "--", sys.executable, "-m", "pytest", "-n1", "-rs", folder=tmp_path)
-    assert ended.returncode == 0, ended.stdout + ended.stderr
+    assert ended.returncode == 1, ended.stdout + ended.stderr  # although pytest is content
     assert "2 passed, 1 skipped" in ended.stdout
     assert "cannot simulate: CUDA graphs" in ended.stdout
     assert re.search(r"^ +2 +1  fill$", ended.stderr, re.MULTILINE)
     assert "fill: out of bounds" in ended.stderr
     assert "only because it caught" in ended.stderr
+
+
+@pytest.mark.parametrize(
+    ("heading", "options", "own_status", "status"),
+    [
+        ("faults", [], 0, 1),
+        ("faults", [], 7, 7),
+        ("faults", ["--expect-faults"], 0, 0),
+        ("waived", [], 0, 0),
+    ],
+)
+def test_a_fault_that_was_caught_is_not_green_unless_it_was_expected(heading, options, own_status, status):
+    entry = f"import json, os, sys; ledger = json.loads(os.environ[{settings.VARIABLE!r}])['ledger'];"
+    entry += f"print(json.dumps([{heading!r}, 'fill', 'a race']), file=open(ledger, 'a'), flush=True)"
+    assert (
+        simulate(*options, "--", sys.executable, "-c", f"{entry}; sys.exit({own_status})").returncode
+        == status
+    )
 
 
 def test_torchrun_with_nccl_ddp_dtensor_and_fsdp():

@@ -23,6 +23,10 @@ _finished = collections.Counter()
 class SizeLimit(TorchDispatchMode):
     supports_higher_order_operators = True
 
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True  # or torch.compile would compile nothing
+
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if isinstance(op, torch._ops.OpOverload) and not op.is_view:
             named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))

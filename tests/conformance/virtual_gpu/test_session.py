@@ -118,11 +118,3 @@ def test_with_the_checks_off_the_summary_does_not_say_that_all_is_well(monkeypat
     printed = capsys.readouterr().err
     assert "turned the hazard checks off" in printed
     assert "No hazard" not in printed
-
-
-def test_torch_compile_works_and_the_summary_says_how(capsys):
-    with conformance.simulate():
-        x = torch.ones(3, device="cuda", requires_grad=True)
-        torch.compile(lambda x: (x * torch.arange(3, device=x.device)).sum(), fullgraph=True)(x).backward()
-        assert torch.equal(x.grad, torch.arange(3.0, device="cuda"))
-    assert "Inductor's kernels were not checked" in capsys.readouterr().err

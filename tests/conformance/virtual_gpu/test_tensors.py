@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.usefixtures("gpu")
 CUDA = torch.device("cuda:0")
+SCRIPT = "def plus_zeros(x):\n    return x + torch.zeros(2, device=x.device)\n"
 
 
 def ones(*shape, **options):
@@ -69,6 +70,8 @@ ON_THE_GPU = {
     "the default device": lambda: under(torch.device("cuda"), lambda: torch.tensor([1]) + torch.ones(1)),
     "a parameter": lambda: nn.Parameter(ones(3)),
     "Module.to": lambda: nn.BatchNorm1d(2).to(0).state_dict()["running_mean"],
+    "a lazy module": lambda: nn.LazyLinear(2).cuda()(ones(1, 3)),
+    "TorchScript's factory": lambda: torch.jit.CompilationUnit(SCRIPT).plus_zeros(ones(2)),
     "to_empty": lambda: nn.Linear(2, 2, device="meta").to_empty(device="cuda").weight,
     "deepcopy": lambda: copy.deepcopy(ones(3)),
     "deepcopy of a module": lambda: copy.deepcopy(nn.Linear(2, 2).cuda()).weight,
@@ -98,6 +101,9 @@ MIXED = {
     "a forgotten module": lambda: nn.Linear(3, 3)(ones(2, 3)),
     "a forgotten target": lambda: functional.cross_entropy(ones(2, 3), torch.tensor([0, 1])),
     "GPU indices": lambda: torch.ones(3)[ones(2).long()],
+    "a legacy constructor": lambda: ones(3) + torch.FloatTensor([1, 2, 3]),
+    "a legacy constructor of a size": lambda: torch.cat([ones(3), torch.Tensor(3)]),
+    "a legacy parameter": lambda: functional.linear(ones(3), nn.Parameter(torch.Tensor(3, 3))),
     "two GPUs": lambda: ones(3) + torch.ones(3, device="cuda:1"),
 }
 

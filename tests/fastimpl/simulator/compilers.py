@@ -78,14 +78,15 @@ class TritonLaunch:
             target=GPUTarget("cuda", arch, 32),
             options=options,
         )
-        self.ptx, self.metadata, self._args = compiled.asm["ptx"], compiled.metadata, args
+        self.compiled, self.args, self.constants = compiled, args, constants
+        self.ptx, self.metadata = compiled.asm["ptx"], compiled.metadata
 
     def function(self, **options):
         return simulator.load(self.ptx, **options).get_function(self.metadata.name)
 
     def run(self, grid, function=None, buffers=()):
         layouts = iter(getattr(self.metadata, "tensordesc_meta", None) or ())
-        args = [value for arg in self._args for value in _lowered(arg, layouts)]
+        args = [value for arg in self.args for value in _lowered(arg, layouts)]
         scratch = torch.empty(int(np.prod(grid)) * self.metadata.global_scratch_size + 128, dtype=torch.uint8)
         args += [scratch[-scratch.data_ptr() % 128 :], None]
         block = (32 * self.metadata.num_warps,)

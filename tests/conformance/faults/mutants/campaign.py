@@ -16,7 +16,7 @@ from tests.conformance.faults.mutants.generate import cuda_mutants, python_mutan
 from tests.conformance.faults.mutants.survey import observe, plant, survey
 from tests.conformance.faults.mutants.trial import NO_MUTANT, UNCHANGED, attempt
 
-SAMPLE = {"python": 328, "cuda": 100}
+SAMPLE = {"python": 400, "cuda": 100}
 MUTANTS = {"python": python_mutants, "cuda": cuda_mutants}
 WARMING = (
     "LayerNormMLP:recompute-checkpoint:also-freed",
