@@ -2,7 +2,7 @@
 //
 // No other kernel of an attention reads what the caller gave. If any of that is bad, every row becomes
 // padding that is filled with NaN.
-#include "attention/problem.cuh"
+#include "attention/attention_problem.cuh"
 
 constexpr int kThreads = 256;
 

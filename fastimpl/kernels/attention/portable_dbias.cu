@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kMostThreads)
   Sums<kStep> sums = {};
   float fill = 0;
   for (int sequence = sequences.begin; sequence < sequences.end; ++sequence) {
-    const Extent extent = problem.extent(sequence);
+    const Extent& extent = problem.extent(sequence);
     fill = extent.fill;
     for (int first = rows.begin; first < rows.end; first += block_rows()) {
       const Range needed = band_of<false>(problem, extent, first, block_rows()).any;

@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kMostThreads)
   extern __shared__ __align__(128) char shared[];
   const Assignment mine = assignment<true>(problem, tiles, slabs);
   const int sequence = mine.sequence;
-  const Extent extent = problem.extent(sequence);
+  const Extent& extent = problem.extent(sequence);
   if (mine.first >= extent.k.rows) return;
 
   const Pair keys(problem, shared_address(shared), block_rows());

@@ -8,7 +8,7 @@ __global__ void __launch_bounds__(kMostThreads)
   extern __shared__ __align__(128) char shared[];
   const Assignment mine = assignment<false>(problem, tiles, slabs);
   const int sequence = mine.sequence, head = mine.head;
-  const Extent extent = problem.extent(sequence);
+  const Extent& extent = problem.extent(sequence);
   if (mine.first >= extent.q.rows) return;
 
   const Pair queries(problem, shared_address(shared), block_rows());

@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kMostThreads)
                       int tiles, int slabs) {
   extern __shared__ __align__(128) char shared[];
   const auto [sequence, first, head, slab] = assignment<false>(problem, tiles, slabs);
-  const Extent extent = problem.extent(sequence);
+  const Extent& extent = problem.extent(sequence);
   if (first >= extent.q.rows) return;
 
   const SharedRows q = {shared_address(shared), key_width(problem)}, k = q.from(block_rows());

@@ -29,13 +29,11 @@ class WarpScores {
         extent_(extent),
         sequence_(sequence),
         first_row_(first_row),
-        band_(band_of<kKeys>(problem, extent, first_row, kWarpRows)) {
-#pragma unroll
-    for (int r = 0; r < kThreadRows; ++r) seen_[r] = problem.visible<kKeys>(extent, row(r));
-  }
+        band_(band_of<kKeys>(problem, extent, first_row, kWarpRows)) {}
 
   __device__ int row(int r) const { return first_row_ + row_in_warp(r); }
-  __device__ bool sees_nothing(int r) const { return seen_[r].end <= seen_[r].begin; }
+  __device__ Range seen(int r) const { return problem_.visible<kKeys>(extent_, row(r)); }
+  __device__ bool sees_nothing(int r) const { return seen(r).end <= seen(r).begin; }
   __device__ bool meets(int first_column) const { return band_.any.meets(first_column, kStep); }
 
   // Turns dot products into scores, which are -inf where hidden. `slopes` gets the cap's derivative.
@@ -52,8 +50,9 @@ class WarpScores {
       });
     }
     if (!band_.all.covers(first_column, kStep)) {
+      const Seen visible = seen_from(first_column);
       x.each([&](float& score, int r, int column) {
-        if (!seen_[r].has(first_column + column_in_warp(column))) score = minus_infinity();
+        if (!visible.of_row[r].has(column)) score = minus_infinity();
       });
     }
   }
@@ -98,6 +97,20 @@ class WarpScores {
   }
 
  private:
+  struct Seen {
+    Range of_row[kThreadRows];
+  };
+
+  // In the columns that `Sums::each` counts. Few tiles need it, so it is worked out anew and holds no
+  // register.
+  __device__ Seen seen_from(int first_column) const {
+    const int left = first_column + column_in_warp(0);
+    Seen visible;
+#pragma unroll
+    for (int r = 0; r < kThreadRows; ++r) visible.of_row[r] = {seen(r).begin - left, seen(r).end - left};
+    return visible;
+  }
+
   // Calls visit(score, its element of `tensor`), but not for padding, whose element may not exist.
   template <class Visit>
   __device__ void each_seen(Sums<kStep>& x, const PerScore& tensor, int head, int first_column,
@@ -105,8 +118,9 @@ class WarpScores {
     const long long down = kKeys ? tensor.key : tensor.query, across = kKeys ? tensor.query : tensor.key;
     const int left = first_column + column_in_warp(0);
     const char* const corner = tensor.at(sequence_, head, 0, 0) + row(0) * down + left * across;
+    const Seen visible = seen_from(first_column);
     x.each([&](float& score, int r, int column) {
-      if (seen_[r].has(left + column)) visit(score, corner + 8 * r * down + column * across);
+      if (visible.of_row[r].has(column)) visit(score, corner + 8 * r * down + column * across);
     });
   }
 
@@ -138,5 +152,4 @@ class WarpScores {
   const Extent& extent_;
   int sequence_, first_row_;
   Band band_;
-  Range seen_[kThreadRows];
 };

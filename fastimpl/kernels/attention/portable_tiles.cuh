@@ -7,7 +7,7 @@
 // WIDTH is that of all heads in a kernel for plain problems. With WIDTH 0 the kernel takes any problem, and
 // one block produces a *slab* of up to 128 columns of a result.
 #pragma once
-#include "attention/problem.cuh"
+#include "attention/attention_problem.cuh"
 #include "gemm/ptx_sm80.cuh"
 
 constexpr bool kGeneral = WIDTH == 0, kFp32 = DTYPE == 0, kFp16 = DTYPE == 2;

@@ -1,4 +1,4 @@
-"""One attention as its kernels take it: the host's side of problem.cuh and extents.cu."""
+"""One attention as its kernels take it: the host's side of attention_problem.cuh and extents.cu."""
 
 import struct
 from collections.abc import Mapping

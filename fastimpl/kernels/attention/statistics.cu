@@ -1,6 +1,6 @@
 // The passes over single rows that go with an attention: rowsum(dO * O), the sinks' gradient, the largest
 // score, and the merging of two partial results. `lse` and `delta` are laid out as `Problem::statistic` says.
-#include "attention/problem.cuh"
+#include "attention/attention_problem.cuh"
 #include "pack.cuh"
 
 constexpr int kThreads = 256, kRowLanes = 8;

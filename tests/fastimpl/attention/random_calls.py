@@ -43,8 +43,11 @@ def totals(lengths, device):
     return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
 
 
-def disagreements(ours, theirs, dtype):
-    """The tensors that are too far from the reference's, each with its distance over what is allowed."""
+def disagreements(ours, theirs, dtype, rows=1):
+    """The tensors that are too far from the reference's, each with its distance over what is allowed.
+
+    The gradients of a bias and of sinks add up the errors of as many as `rows` queries.
+    """
     found = {}
     for name, wanted in theirs.items():
         got, finite = ours[name].double(), wanted.isfinite()
@@ -52,7 +55,8 @@ def disagreements(ours, theirs, dtype):
         if not torch.equal(got[~finite], wanted[~finite]):
             found[name] = "differs where it should be infinite"
         elif finite.any():
-            allowed = ROUNDINGS[dtype] * torch.finfo(dtype).eps * max(wanted[finite].abs().max(), 1)
+            least = rows**0.5 / 4 + 1 if name in ("core_attention_bias", "softmax_offset") else 1
+            allowed = ROUNDINGS[dtype] * torch.finfo(dtype).eps * max(wanted[finite].abs().max(), least)
             if not (ratio := (got - wanted)[finite].abs().max() / allowed) <= 1:
                 found[name] = float(ratio)
     return found
@@ -173,7 +177,8 @@ class Attention:
         return {"output": out.detach(), **results, **{name: x.grad for name, x in trained.items()}}
 
     def disagreements(self):
-        return disagreements(self.results(fastimpl), self.results(refimpl), self.dtype)
+        rows = self.inputs["query_layer"].shape[:-1].numel()
+        return disagreements(self.results(fastimpl), self.results(refimpl), self.dtype, rows)
 
 
 class Rope:

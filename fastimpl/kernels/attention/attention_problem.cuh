@@ -76,7 +76,8 @@ struct Problem {
   int bias_dtype, bias_before_scale;
   float scale, cap;  // A cap of 0 is none.
 
-  __device__ Extent extent(int sequence) const { return extents ? extents[sequence] : whole; }
+  // A caller that keeps the reference reads it again when it has to, in place of holding it in registers.
+  __device__ const Extent& extent(int sequence) const { return extents ? extents[sequence] : whole; }
 
   // Where a query's log-sum-exp lies, and its rowsum(dO * O). Both are fp32 [batch, head, token].
   // The log-sum-exp is a natural logarithm and includes the sink. It is -inf for padding, and for a row
