@@ -7,12 +7,21 @@ from fastimpl import pickled_names
 from fastimpl.attention.dot_product import DotProductAttention
 from fastimpl.attention.rope import RotaryPositionEmbedding, apply_rotary_pos_emb
 from fastimpl.cat import noop_cat
+from fastimpl.cross_entropy import parallel_cross_entropy
 from fastimpl.grouped_linear import GroupedLinear
 from fastimpl.handoff import clear_placeholders
 from fastimpl.layernorm_linear import LayerNormLinear
 from fastimpl.layernorm_mlp import LayerNormMLP
 from fastimpl.linear import Linear
 from fastimpl.norm import LayerNorm, RMSNorm
+from fastimpl.padding import Fp8Padding, Fp8Unpadding
+from fastimpl.permutation import (
+    moe_permute,
+    moe_permute_with_probs,
+    moe_sort_chunks_by_index,
+    moe_sort_chunks_by_index_with_probs,
+    moe_unpermute,
+)
 from fastimpl.quant.autocast import autocast, quantized_model_init
 from fastimpl.quant.quantizer import (
     Float8BlockQuantizer,
@@ -48,6 +57,8 @@ __all__ = [
     "Float8CurrentScalingQuantizer",
     "Float8Quantizer",
     "Format",
+    "Fp8Padding",
+    "Fp8Unpadding",
     "GroupedLinear",
     "LayerNorm",
     "LayerNormLinear",
@@ -64,6 +75,12 @@ __all__ = [
     "autocast",
     "checkpoint",
     "clear_placeholders",
+    "moe_permute",
+    "moe_permute_with_probs",
+    "moe_sort_chunks_by_index",
+    "moe_sort_chunks_by_index_with_probs",
+    "moe_unpermute",
     "noop_cat",
+    "parallel_cross_entropy",
     "quantized_model_init",
 ]

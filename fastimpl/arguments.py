@@ -1,6 +1,7 @@
 """Checks on what callers pass. Each error names the argument."""
 
 import math
+import operator
 from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from torch import Tensor
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _LARGEST_FP32 = torch.finfo(torch.float32).max
+MOVED_DTYPES = (*DTYPES, torch.float64)  # Of what is copied, and never added.
+INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 class Setting(NamedTuple):
@@ -40,6 +43,17 @@ def positive_int(name: str, value: Any) -> int:
     if int(value) < 1:
         raise ValueError(f"{name} must be at least 1, got {value}")
     return int(value)
+
+
+def count(name: str, value: Any, most: int) -> int:
+    """Also from a tensor of one integer, which waits for its device."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}") from None
+    if not 0 <= number <= most:
+        raise ValueError(f"{name} must be between 0 and {most}, got {number}")
+    return number
 
 
 def epsilon(eps: float) -> float:
@@ -130,3 +144,21 @@ def check_beside(
         raise TypeError(f"{name} must be a dense tensor, got layout {tensor.layout}")
     if tensor.device != device:
         raise ValueError(f"the input is on device {device}, but {name} is on {tensor.device}")
+
+
+def check_tensor(
+    name: str,
+    tensor: Tensor,
+    shape: tuple[int | str, ...],
+    dtypes: Collection[torch.dtype],
+    device: torch.device | None = None,
+) -> None:
+    """In `shape`, a name stands for any size. `device` is that of the input."""
+    place = device or getattr(tensor, "device", torch.device("cpu"))
+    check_beside(name, tensor, place, dtypes)
+    if place.type not in ("cuda", "cpu"):
+        raise ValueError(f"{name} must be on a CUDA device or the CPU, but its device is {place}")
+    if tensor.ndim != len(shape) or any(
+        type(wanted) is int and wanted != size for wanted, size in zip(shape, tensor.shape, strict=True)
+    ):
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(tensor.shape)}")

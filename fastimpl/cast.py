@@ -17,6 +17,11 @@ def contiguous(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return elementwise.converted(tensor.resolve_neg(), dtype)
 
 
+def with_dense_rows(tensor: Tensor) -> Tensor:
+    """`tensor` itself if its last stride is 1, whatever the others are, else a contiguous copy."""
+    return tensor if tensor.stride(-1) == 1 else contiguous(tensor, tensor.dtype)
+
+
 def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     result = torch.empty(shape, dtype=dtype, device=device)
     elementwise.fill(result)

@@ -10,12 +10,21 @@ from .attention.dot_product import DotProductAttention
 from .attention.multihead import MultiheadAttention
 from .attention.rope import RotaryPositionEmbedding, apply_rotary_pos_emb
 from .cat import noop_cat
+from .cross_entropy import parallel_cross_entropy
 from .grouped_linear import GroupedLinear
 from .handoff import clear_placeholders
 from .layernorm_linear import LayerNormLinear
 from .layernorm_mlp import LayerNormMLP
 from .linear import Linear
 from .norm import LayerNorm, RMSNorm
+from .padding import Fp8Padding, Fp8Unpadding
+from .permutation import (
+    moe_permute,
+    moe_permute_with_probs,
+    moe_sort_chunks_by_index,
+    moe_sort_chunks_by_index_with_probs,
+    moe_unpermute,
+)
 from .quant.autocast import autocast, quantized_model_init
 from .quant.quantizer import (
     Float8BlockQuantizer,
@@ -51,6 +60,8 @@ __all__ = [
     "Float8CurrentScalingQuantizer",
     "Float8Quantizer",
     "Format",
+    "Fp8Padding",
+    "Fp8Unpadding",
     "GroupedLinear",
     "LayerNorm",
     "LayerNormLinear",
@@ -69,7 +80,13 @@ __all__ = [
     "autocast",
     "checkpoint",
     "clear_placeholders",
+    "moe_permute",
+    "moe_permute_with_probs",
+    "moe_sort_chunks_by_index",
+    "moe_sort_chunks_by_index_with_probs",
+    "moe_unpermute",
     "noop_cat",
+    "parallel_cross_entropy",
     "quantized_model_init",
     "record",
 ]

@@ -1,6 +1,7 @@
 """Checks of the arguments that several layers take. Each error names its argument."""
 
 import math
+import operator
 from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 from typing import Any
@@ -10,6 +11,8 @@ import torch
 from .precision import DTYPES
 
 Device = torch.device | str | int | None
+Shape = tuple[int | str, ...]
+"""A name stands for any size."""
 
 
 def check_size(name: str, size: Any) -> int:
@@ -51,6 +54,50 @@ def check_input(name: str, inp: Any, trailing: tuple[int, ...], source: str) -> 
         raise TypeError(f"{name} must be a dense tensor, not {inp.layout}")
     if tuple(inp.shape[-len(trailing) :]) != trailing:
         raise ValueError(f"{name} has shape {list(inp.shape)}, which must end in {source}, {list(trailing)}")
+
+
+def check_count(name: str, count: Any) -> int:
+    """An integer that is not negative. A tensor that holds one will do."""
+    try:
+        number = operator.index(count)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {count!r}") from None
+    if number < 0:
+        raise ValueError(f"{name} must not be negative, but is {number}")
+    return number
+
+
+def check_floats(name: str, tensor: Any, shape: Shape, device: torch.device | None = None) -> None:
+    _check_tensor(name, tensor, shape, device, DTYPES)
+
+
+def check_integers(
+    name: str,
+    tensor: Any,
+    shape: Shape,
+    device: torch.device | None = None,
+    dtypes: Collection[torch.dtype] = (torch.int32, torch.int64),
+) -> None:
+    _check_tensor(name, tensor, shape, device, dtypes)
+
+
+def _check_tensor(
+    name: str, tensor: Any, shape: Shape, device: torch.device | None, dtypes: Collection[torch.dtype]
+) -> None:
+    if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided:
+        raise TypeError(
+            f"{name} must be a dense tensor, not {getattr(tensor, 'layout', type(tensor).__name__)}"
+        )
+    if tensor.dtype not in dtypes:
+        raise TypeError(
+            f"the dtype of {name} must be one of {', '.join(map(str, dtypes))}, not {tensor.dtype}"
+        )
+    if tensor.ndim != len(shape) or any(
+        isinstance(wanted, int) and size != wanted for size, wanted in zip(tensor.shape, shape, strict=True)
+    ):
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, not [{', '.join(map(str, shape))}]")
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} is on device {tensor.device}, but inp is on {device}")
 
 
 def refuse_overlap(layer: str, options: Mapping[str, Any]) -> None:

@@ -24,7 +24,7 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def read_splits(m_splits: Sequence[int] | Tensor, num_gemms: int, rows: int) -> list[int]:
+def read_sizes(m_splits: Sequence[int] | Tensor, num_gemms: int) -> list[int]:
     """The experts' row counts, checked. The reference reads them even from a GPU, so it can always raise."""
     splits = _plain(m_splits)
     if isinstance(splits, Sequence):
@@ -37,9 +37,14 @@ def read_splits(m_splits: Sequence[int] | Tensor, num_gemms: int, rows: int) -> 
         raise ValueError(f"m_splits has {len(splits)} entries, but num_gemms is {num_gemms}")
     if min(splits) < 0:
         raise ValueError(f"m_splits has a negative entry, {min(splits)}")
+    return [int(m) for m in splits]
+
+
+def read_splits(m_splits: Sequence[int] | Tensor, num_gemms: int, rows: int) -> list[int]:
+    splits = read_sizes(m_splits, num_gemms)
     if sum(splits) != rows:
         raise ValueError(f"m_splits adds up to {sum(splits)}, but inp has {rows} rows")
-    return [int(m) for m in splits]
+    return splits
 
 
 def check_buffer(name: str, buffer: Tensor | None, shape: tuple[int, int], like: Tensor) -> None:

@@ -1,8 +1,8 @@
 // Cross-entropy over a shard of the vocabulary. Forward reads the logits once, and backward reads them once
 // more and writes their gradient. Neither reads an ignored row.
 //
-// A block summarizes a row. Each thread keeps a running maximum and a sum of exponentials over its packs, four
-// at a time; these are joined by a butterfly in each warp, and then by one over the warps. The ranks'
+// A block summarizes a row. Each thread keeps a running maximum and a sum of exponentials over its packs,
+// four at a time; these are joined by a butterfly in each warp, and then by one over the warps. The ranks'
 // summaries are joined in order. All is fp32, with ex2.approx, so a GPU's last bits are not the simulator's.
 // Any alignment works, and gives the same bits.
 #include "turns.cuh"
@@ -99,12 +99,15 @@ __device__ inline Summary summarize_packs(const T* logits, int width) {
   return mine;
 }
 
+// One more summary follows those of the rows. Its `max` holds the bits of the width, for the ranks to
+// compare.
 template <class T>
 __global__ void __launch_bounds__(kMostThreads, BLOCKS)
     summarize_rows(const __grid_constant__ Problem problem, const T* logits, Summary* summaries) {
   __shared__ Summary of_warp[32];
   const int lane = threadIdx.x % 32;
   const long long target = __shfl_sync(~0u, lane == 0 ? problem.targets[blockIdx.x] : 0, 0);
+  if (blockIdx.x == 0 && threadIdx.x == 0) summaries[gridDim.x] = {__int_as_float(problem.width), 0, 0, 0};
   if (target == problem.ignored) {
     if (threadIdx.x == 0) summaries[blockIdx.x] = empty_summary();
     return;
@@ -122,19 +125,21 @@ __global__ void __launch_bounds__(kMostThreads, BLOCKS)
   if (lane == 0) summaries[blockIdx.x] = summary;
 }
 
-// From the summaries [ranks, rows]: each row's loss, and its maximum and sum of exponentials for backward.
-// A target that is no class gives an infinite loss.
+// From the summaries [ranks, rows + 1]: each row's loss, and its maximum and sum of exponentials for
+// backward. A target that is no class gives an infinite loss, and shards of unequal width give NaN.
 template <int = 0>
 __global__ void finish_rows(const __grid_constant__ Problem problem, const Summary* summaries, int ranks,
                             int rows, float* losses, float2* stats) {
   const int row = blockIdx.x * blockDim.x + threadIdx.x;
   if (row >= rows) return;
   Summary all = summaries[row];
-  for (long long rank = 1; rank < ranks; ++rank) {
-    const Summary part = summaries[rank * rows + row];
+  for (int rank = 1; rank < ranks; ++rank) {
+    const Summary* const of_rank = summaries + rank * (rows + 1ll);
+    const Summary part = of_rank[row];
     const float max = fmaxf(all.max, part.max);
     const float exps = fmaf(all.exps, exp_below(all.max, max), part.exps * exp_below(part.max, max));
     all = {max, exps, all.sum + part.sum, all.target + part.target};
+    if (__float_as_int(of_rank[rows].max) != __float_as_int(summaries[rows].max)) all.exps = NAN;
   }
   const float log_exps = logf(all.exps), smoothing = problem.smoothing;
   float loss = log_exps + (all.max - all.target);
@@ -177,12 +182,13 @@ struct RowGradient {
 };
 
 // gradient = (softmax - smoothing / classes - (1 - smoothing) at the target) * the loss's gradient, and NaN
-// for a target that is no class. A row has `pieces` blocks, of `piece_packs` packs. `gradient` may be `logits`.
+// for a target that is no class. A row has `pieces` blocks, of `piece_packs` packs. `gradient` may be
+// `logits`.
 template <class T>
 __global__ void __launch_bounds__(kMostThreads, BLOCKS)
     write_gradient(const __grid_constant__ Problem problem, const T* logits, const float2* stats,
-                   const float* d_losses, long long d_stride, const float* divisor, int pieces, int piece_packs,
-                   T* gradient) {
+                   const float* d_losses, long long d_stride, const float* divisor, int pieces,
+                   int piece_packs, T* gradient) {
   __shared__ RowGradient shared;
   const unsigned row = blockIdx.x / pieces;
   if (threadIdx.x == 0) {

@@ -23,22 +23,25 @@ _FINISH = pack.kernel("cross_entropy.cu", "finish_rows<>")
 _AVERAGE = pack.kernel("cross_entropy.cu", "average_rows<>")
 
 
-class Problem(NamedTuple):
-    logits: Tensor  # [outer, inner, width], with a last stride of 1
-    targets: Tensor  # int64, contiguous
+class Options(NamedTuple):
     smoothing: float = 0.0
     ignored: int = -100
     rank: int = 0
     ranks: int = 1
 
+
+class Problem(NamedTuple):
+    logits: Tensor  # [outer, inner, width], with a last stride of 1
+    targets: Tensor  # int64, contiguous
+    options: Options = Options()
+
     def packed(self) -> bytes:
-        logits = self.logits
+        logits, targets, (smoothing, ignored, rank, ranks) = self
         (_, inner, width), (outer_stride, inner_stride, _) = logits.shape, logits.stride()
-        aligned = (logits.data_ptr() | (outer_stride | inner_stride | width) * logits.itemsize) % PACK_BYTES == 0
-        classes = self.rank * width, self.ranks * width, self.ignored
-        return _pack_problem(
-            self.targets.data_ptr(), outer_stride, inner_stride, *classes, inner, width, aligned, self.smoothing
-        )
+        offsets = logits.data_ptr() | (outer_stride | inner_stride | width) * logits.itemsize
+        vocabulary = rank * width, ranks * width, ignored
+        rest = inner, width, offsets % PACK_BYTES == 0, smoothing
+        return _pack_problem(targets.data_ptr(), outer_stride, inner_stride, *vocabulary, *rest)
 
 
 def variants() -> pack.Variants:
@@ -46,9 +49,9 @@ def variants() -> pack.Variants:
 
 
 def summarize(problem: Problem) -> Tensor:
-    """[rows, 4]: all that the other ranks need to know of this shard."""
+    """[rows + 1, 4]: all that the other ranks need to know of this shard."""
     logits, rows = problem.logits, problem.targets.numel()
-    summaries = logits.new_empty((rows, 4), dtype=torch.float32)
+    summaries = logits.new_empty((rows + 1, 4), dtype=torch.float32)
     threads = 32 * min(_warp_turns(logits), _SUMMARY_WARPS)
     _SUMMARIZE[logits.dtype](rows, threads, (problem.packed(), logits, summaries), 0, [problem.targets])
     return summaries
@@ -58,7 +61,7 @@ def finish(problem: Problem, summaries: Tensor) -> tuple[Tensor, Tensor]:
     """The rows' losses, and what `gradient` needs, from all the ranks' summaries in order."""
     rows = problem.targets.numel()
     losses, stats = summaries.new_empty(problem.logits.shape[:2]), summaries.new_empty((rows, 2))
-    args = (problem.packed(), summaries, problem.ranks, rows, losses, stats)
+    args = (problem.packed(), summaries, problem.options.ranks, rows, losses, stats)
     _FINISH(ceil_div(rows, _ROW_THREADS), _ROW_THREADS, args, 0, [problem.targets])
     return losses, stats
 

@@ -29,7 +29,9 @@ struct Carried {
   long long token_stride, slot_stride, row_stride;  // In bytes.
   long long itemsize;
 
-  __device__ char* of_slot(int slot) const { return by_slot + blockIdx.x * token_stride + slot * slot_stride; }
+  __device__ char* of_slot(int slot) const {
+    return by_slot + blockIdx.x * token_stride + slot * slot_stride;
+  }
   __device__ char* of_row(long long row) const { return by_row + row * row_stride; }
 
   // Copies one value. With no source, every word of it becomes `filler`.
@@ -60,9 +62,8 @@ struct Weights {
 // The rows of this block's token, in the order of its slots, in shared memory.
 class Routes {
  public:
-  // The whole block calls it. The first warp calls unrouted(slot) for each slot that has no row.
-  template <class Unrouted>
-  __device__ Routes(const RowMap& map, const Weights& weights, Unrouted unrouted) : capacity_(map.slots) {
+  // The whole block calls it.
+  __device__ Routes(const RowMap& map, const Weights& weights) : capacity_(map.slots) {
     __shared__ int found[3];
     if (threadIdx.x < 32) {
       const int* const entries = map.entries + 1ll * blockIdx.x * map.slots;
@@ -83,11 +84,7 @@ class Routes {
           const int slot = top + 32 * i + lane;
           const unsigned routed = __ballot_sync(~0u, rows[i] != -1);
           const int route = count + __popc(routed & (1u << lane) - 1);
-          if (rows[i] != -1) {
-            row(route) = rows[i], this->slot(route) = slot;
-          } else if (slot < map.slots) {
-            unrouted(slot);
-          }
+          if (rows[i] != -1) row(route) = rows[i], this->slot(route) = slot;
           count += __popc(routed);
           highest = max(highest, rows[i] + 1u);
         }
@@ -101,19 +98,26 @@ class Routes {
       }
     }
     __syncthreads();
-    listed = found[0], used = found[1], good = found[2];
-    count = good ? listed : 0;
+    used = found[1], good = found[2];
+    count = good ? found[0] : 0;
   }
 
   __device__ int& row(int route) const { return table()[route]; }
   __device__ int& slot(int route) const { return table()[capacity_ + route]; }
-  __device__ float& weight(int route) const { return reinterpret_cast<float*>(table())[2 * capacity_ + route]; }
+  __device__ float& weight(int route) const {
+    return reinterpret_cast<float*>(table())[2 * capacity_ + route];
+  }
+  // The route of a slot, or -1.
+  __device__ int find(int wanted) const {
+    int route = count - 1;
+    while (route >= 0 && slot(route) != wanted) --route;
+    return route;
+  }
   // What the launcher has asked for beyond the table.
   __device__ float* scratch() const { return &weight(capacity_); }
 
-  int listed;  // Slots that name a row.
-  int count;   // Rows that may be touched: all of those, or none if the token is not good.
-  int used;    // Permuted rows that the whole map uses, or -1 if it is bad.
+  int count;  // Of the rows, which are none if the token is not good.
+  int used;   // Permuted rows that the whole map uses, or -1 if it is bad.
   bool good;
 
  private:
@@ -151,7 +155,7 @@ __global__ void __launch_bounds__(kMostThreads, BLOCKS)
     Turn<Bf16, Pace> turn(map.width);
     Pack packs[Pace::kPacks];
     turn.load(source, packs);  // It is on its way while the map is read.
-    const Routes routes(map, {}, [](int) {});
+    const Routes routes(map, {});
     while (routes.count) {
 #pragma unroll 1
       for (int route = 0; route < routes.count; ++route) {
@@ -172,7 +176,7 @@ template <class T>
 __global__ void __launch_bounds__(kMostThreads, BLOCKS)
     gather_rows(const __grid_constant__ RowMap map, const T* permuted, long long stride,
                 const __grid_constant__ Weights weights, T* tokens, const __grid_constant__ Carried carried) {
-  const Routes routes(map, weights, [](int) {});
+  const Routes routes(map, weights);
   T* const target = tokens + 1ll * blockIdx.x * map.width;
   const unsigned filler = routes.good ? 0 : kNanBits;
   at_pace<kPacksPerTurn>(map.aligned, [&](auto pace) {
@@ -203,26 +207,21 @@ __global__ void __launch_bounds__(kMostThreads, BLOCKS)
     }
   });
   for (int slot = threadIdx.x; carried.by_slot && slot < map.slots; slot += blockDim.x) {
-    const char* source = nullptr;
-    for (int route = 0; route < routes.count; ++route) {
-      if (routes.slot(route) == slot) source = carried.of_row(routes.row(route));
-    }
-    carried.copy(carried.of_slot(slot), source, filler);
+    const int route = routes.find(slot);
+    carried.copy(carried.of_slot(slot), route < 0 ? nullptr : carried.of_row(routes.row(route)), filler);
   }
 }
 
-// The gradients of gather_rows: d_permuted[row] = weight * dy[token], and d_weight = dy[token] . permuted[row].
-// `permuted` and `d_weights` are null if the weights need no gradient.
+// The gradients of gather_rows: d_permuted[row] = weight * dy[token], and d_weight = dy[token] .
+// permuted[row]. `permuted` and `d_weights` are null if the weights need no gradient.
 //
 // A dot product is added up within each pack, then across a warp, then along the row, then over the warps.
 template <class T>
 __global__ void __launch_bounds__(kMostThreads, BLOCKS)
     scatter_weighted(const __grid_constant__ RowMap map, const T* dy, long long dy_stride, const T* permuted,
-                     long long stride, const __grid_constant__ Weights weights, T* d_permuted, void* d_weights) {
-  const auto write = [&](int slot, float x) {
-    if (d_weights) store_as(weights.dtype, d_weights, 1ll * blockIdx.x * map.slots + slot, x);
-  };
-  const Routes routes(map, weights, [&](int slot) { write(slot, 0); });
+                     long long stride, const __grid_constant__ Weights weights, T* d_permuted,
+                     void* d_weights) {
+  const Routes routes(map, weights);
   const int warps = blockDim.x / 32;
   float* const dots = routes.scratch();
   for (int route = threadIdx.x % 32; route < routes.count; route += 32) {
@@ -262,9 +261,10 @@ __global__ void __launch_bounds__(kMostThreads, BLOCKS)
     fill_unused<T, Pace>(map, routes.used, d_permuted, {});
   });
   __syncthreads();
-  for (int route = threadIdx.x; route < routes.listed; route += blockDim.x) {
+  for (int slot = threadIdx.x; d_weights && slot < map.slots; slot += blockDim.x) {
+    const int route = routes.find(slot);
     float dot = __uint_as_float(routes.good ? 0 : kNanBits);
-    for (int warp = 0; routes.good && warp < warps; ++warp) dot += dots[warp * map.slots + route];
-    write(routes.slot(route), dot);
+    for (int warp = 0; route >= 0 && warp < warps; ++warp) dot += dots[warp * map.slots + route];
+    store_as(weights.dtype, d_weights, 1ll * blockIdx.x * map.slots + slot, dot);
   }
 }

@@ -136,7 +136,8 @@ __global__ void __launch_bounds__(kMapThreads)
   // Over all bands, the count at `line`; for those before band `turn`, the one on the next line.
   const auto sum_counts = [&](int line, int turn) {
     int sum = 0;
-    for (int band = lane; band < bands; band += 32) sum += counts[1ll * (line + (band < turn)) * bands + band];
+    for (int band = lane; band < bands; band += 32)
+      sum += counts[1ll * (line + (band < turn)) * bands + band];
     return __reduce_add_sync(~0u, sum);
   };
   if (warp >= 30) {
@@ -171,7 +172,7 @@ __global__ void __launch_bounds__(kMapThreads)
     number_chunks(const __grid_constant__ Splits splits, const __grid_constant__ Integers order, int align,
                   int tokens, int* map) {
   extern __shared__ int tables[];
-  int* const first_row = tables;                 // By chunk, and the end of the last one.
+  int* const first_row = tables;                       // By chunk, and the end of the last one.
   int* const chunk_at = first_row + splits.count + 1;  // By place.
   int* const first_token = chunk_at + splits.count;    // By place. Until it is filled, it marks chunks.
   const int share = (splits.count + blockDim.x - 1) / blockDim.x;
@@ -199,7 +200,8 @@ __global__ void __launch_bounds__(kMapThreads)
   if (good) {
     if (threadIdx.x == 0) first_row[splits.count] = splits.rows;
     accumulate(first_row, [&](int chunk) { return int(splits.size(chunk)); });
-    accumulate(first_token, [&](int place) { return (rows_of(chunk_at[place]) + align - 1) / align * align; });
+    accumulate(first_token,
+               [&](int place) { return (rows_of(chunk_at[place]) + align - 1) / align * align; });
   }
 
   for (long long token = blockIdx.x * blockDim.x + threadIdx.x; token < tokens;

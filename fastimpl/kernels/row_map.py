@@ -10,8 +10,8 @@ from fastimpl.kernels.groups import Splits, Tables
 from fastimpl.kernels.pack import ceil_div
 
 MAX_EXPERTS = 1024  # kMapThreads in row_map.cu
-MAX_CHUNKS = 16384
-INTEGER_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64)
+MAX_CHUNKS = 8192
+MASK_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64)
 
 _BANDS = 64  # Each block reads every band's counts, so more bands cost more than they gain.
 _BITMAP_WORDS = 8192

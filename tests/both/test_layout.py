@@ -38,6 +38,7 @@ ONLY_IN = {
         "its backward is written out": [
             "delay",
             "function",
+            "moves",
             "linear:LinearCall",
             "norm:Norm",
             "norm:NormSite",
