@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from conformance.bench import expert_work
 from conformance.bench.inputs import RECIPES, normal, quantizer_for
 from conformance.bench.peers import COMPILE, ENGINE, compiled, transformer_engine
 from conformance.bench.timing import Entry, Run, Suite, Work
@@ -19,6 +20,8 @@ _NORM_SHARES = {"forward": 0.9, "backward": 0.8}
 _ACTIVATION_SHARES = {"forward": 0.85, "backward": 0.7}
 _QUANTIZE_SHARE = 0.8
 _NORM_SHAPES = ((16384, 4096), (65536, 1024), (8192, 8192), (4096, 16384), (2048, 4096), (2048, 1024))
+_EXPERT_SHARE = 0.85
+_ROUTINGS = ((8192, 4096, 8, 2), (4096, 7168, 256, 8))  # tokens, width, experts, and how many a token has
 _EPS = 1e-5
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": lambda h: F.gelu(h, approximate="tanh"),
@@ -48,6 +51,22 @@ def suites(device: torch.device) -> Iterator[Suite]:
         Entry(recipe, (8192, 8192), functools.partial(_quantize, device, recipe)) for recipe in RECIPES
     ]
     yield Suite("Quantizing bf16 both ways", "TB/s", ["copy"], entries)
+    entries = [
+        Entry(
+            f"{name}, {k} of {experts},",
+            (tokens, width),
+            functools.partial(_routing, device, name, experts, k),
+        )
+        for tokens, width, experts, k in _ROUTINGS
+        for name in expert_work.ROUTING
+    ]
+    yield Suite("Routing to experts, bf16", "TB/s", ["copy", "eager"], entries)
+    entries = [
+        Entry(direction, shape, functools.partial(_cross_entropy, device, direction))
+        for shape in ((4096, 128256), (8192, 16032))
+        for direction in ("forward", "backward")
+    ]
+    yield Suite("Cross-entropy, bf16", "TB/s", ["copy", "eager"], entries)
 
 
 def _copy(device: torch.device, moved: int) -> Run:
@@ -128,3 +147,20 @@ def _quantize(device: torch.device, recipe: str, rows: int, width: int) -> Work:
 
     peers = {"copy": lambda: _copy(device, moved)}
     return Work(ours, results, peers, moved, {"copy": _QUANTIZE_SHARE}, torch.float8_e4m3fn)
+
+
+def _routing(device: torch.device, name: str, experts: int, k: int, tokens: int, width: int) -> Work:
+    routed = expert_work.Routed(device, tokens, width, experts, k)
+    return _beside_a_copy(device, expert_work.ROUTING[name](routed))
+
+
+def _cross_entropy(device: torch.device, direction: str, rows: int, classes: int) -> Work:
+    return _beside_a_copy(device, expert_work.cross_entropy_pass(device, direction, rows, classes))
+
+
+def _beside_a_copy(device: torch.device, work: expert_work.Pass) -> Work:
+    def results() -> Iterator[tuple[Tensor, Tensor]]:
+        return zip([result for result in work.ours() if result is not None], work.eager(), strict=True)
+
+    peers = {"copy": lambda: _copy(device, work.least_bytes), "eager": lambda: work.eager}
+    return Work(work.ours, results, peers, work.least_bytes, {"copy": _EXPERT_SHARE})

@@ -31,6 +31,10 @@ INSTRUCTIONS = {
             "activation_forward",
             "activation_backward",
             "quantize",
+            "scatter_rows",
+            "gather_rows",
+            "scatter_weighted",
+            "write_gradient",
         )
     },
 }

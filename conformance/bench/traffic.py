@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from conformance.bench import expert_work
 from conformance.bench.inputs import RECIPES, normal, quantizer_for
 from conformance.bench.tables import Row, Table
 from fastimpl import runtime
@@ -123,6 +124,8 @@ def _jobs() -> Iterator[Job]:
         run = functools.partial(quantize.quantize, h, quantizer_for(recipe, _CPU))
         reads = 2 if recipe == "current" else 1
         yield Job(f"quantize both ways, {recipe}", run, reads * h.nbytes + 2 * h.numel())
+    for name, work in expert_work.counted_passes():
+        yield Job(name, work.ours, work.least_bytes)
 
 
 def _norm_jobs(rows: int, width: int, rms: bool, has_target: bool) -> Iterator[Job]:

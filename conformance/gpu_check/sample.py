@@ -15,7 +15,19 @@ import torch
 from torch import Tensor
 
 from conformance.bench.inputs import RECIPES, quantizer_for
-from fastimpl.kernels import activation, bias_grad, elementwise, flat, gemm, norm, quantize, tuning
+from fastimpl.kernels import (
+    activation,
+    bias_grad,
+    cross_entropy,
+    elementwise,
+    flat,
+    gemm,
+    norm,
+    permutation,
+    quantize,
+    row_map,
+    tuning,
+)
 from fastimpl.kernels.gemm import fp8 as gemm_fp8
 from fastimpl.kernels.gemm import pipeline
 from fastimpl.kernels.groups import Splits
@@ -59,6 +71,10 @@ def items() -> Iterator[Item]:
         yield Item(f"copies and bias gradient, {name}", partial(_copies, dtype), "copies")
         yield Item(f"flat parameters, {name}", partial(_flat_parameters, dtype), "flat")
         yield Item(f"fused FP8 cast and scale update, {name}", partial(_fused_cast, dtype), "scales")
+        yield Item(f"routing to experts, {name}", partial(_routing, dtype), "routing")
+        yield Item(
+            f"cross-entropy, {name}", partial(_cross_entropy, dtype), "cross-entropy", approximate=True
+        )
     for recipe in RECIPES:
         yield Item(f"FP8 casts, {recipe}", partial(_casts, recipe), "casts")
     yield from _gemm_items()
@@ -167,6 +183,30 @@ def _copies(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     elementwise.copy_many(totals, [draw(5000), draw(3)], add=True)
     sums = bias_grad.bias_grad(x, dtype, Splits(_SIZES, len(x), device))
     return [elementwise.converted(x.T, torch.bfloat16), *totals, sums, bias_grad.bias_grad(x, torch.float32)]
+
+
+def _routing(dtype: torch.dtype, device: torch.device) -> list[Tensor | None]:
+    draw, results = _random(device, dtype), []
+    probs, sizes = draw(37, 5).float(), Splits(torch.tensor([30, 0, 7], device=device), 37, device)
+    index = (torch.arange(74).view(37, 2) % 7 - 1).to(device)
+    for width, routing, is_index in ((1032, probs > 0.5, False), (75, index, True)):
+        x, rows, weights = draw(37, width), draw(80, width), probs[:, : routing.shape[1]]
+        found = row_map.of_routing(routing, is_index, len(rows))
+        results += [found, *permutation.scatter(x, found, len(rows), weights)]
+        results += permutation.gather(rows, found, weights, rows[:, 0])
+        results += permutation.gather_backward(x, found, len(rows), weights, rows)
+    return [*results, row_map.of_chunks(sizes, 48, device, torch.tensor([2, 0, 1], device=device), 16)]
+
+
+def _cross_entropy(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    """Without smoothing: its subtraction would magnify the last bits of an approximate exponential."""
+    results, targets = [], torch.tensor([1000, -100, 0], device=device)
+    for classes in (9000, 1031):
+        problem = cross_entropy.Problem(_random(device, dtype)(3, 1, classes), targets)
+        losses, stats = cross_entropy.finish(problem, cross_entropy.summarize(problem))
+        mean, divisor = cross_entropy.average(problem, losses)
+        results += [losses, mean, cross_entropy.gradient(problem, stats, stats[:, 0], divisor)]
+    return results
 
 
 def _flat_parameters(dtype: torch.dtype, device: torch.device) -> list[Tensor]:

@@ -149,20 +149,17 @@ template <int = 0>
 __global__ void __launch_bounds__(kMostThreads, BLOCKS)
     scatter_rows(const __grid_constant__ RowMap map, const Bf16* tokens, long long stride, Bf16* permuted,
                  const __grid_constant__ Carried carried) {
+  const Routes routes(map, {});
   at_pace<kPacksPerTurn>(map.aligned, [&](auto pace) {
     using Pace = decltype(pace);
-    const Bf16* const source = tokens + blockIdx.x * stride;
-    Turn<Bf16, Pace> turn(map.width);
-    Pack packs[Pace::kPacks];
-    turn.load(source, packs);  // It is on its way while the map is read.
-    const Routes routes(map, {});
-    while (routes.count) {
+#pragma unroll 1
+    for (Turn<Bf16, Pace> turn(map.width); turn && routes.count; ++turn) {
+      Pack packs[Pace::kPacks];
+      turn.load(tokens + blockIdx.x * stride, packs);
 #pragma unroll 1
       for (int route = 0; route < routes.count; ++route) {
         turn.store(permuted + 1ll * routes.row(route) * map.width, [&](int i) { return packs[i]; });
       }
-      if (++turn, !turn) break;
-      turn.load(source, packs);
     }
     for (int route = threadIdx.x; carried.by_row && route < routes.count; route += blockDim.x) {
       carried.copy(carried.of_row(routes.row(route)), carried.of_slot(routes.slot(route)));

@@ -132,6 +132,7 @@ __global__ void __launch_bounds__(kMapThreads)
     number_routes(const __grid_constant__ Routing routing, const int* counts, int* map) {
   extern __shared__ unsigned bitmaps[];
   __shared__ int first_row[kMapThreads], totals[2];
+  __shared__ unsigned present[32];
   const int lane = thread_number() % 32, warp = thread_number() / 32, bands = gridDim.x;
   // Over all bands, the count at `line`; for those before band `turn`, the one on the next line.
   const auto sum_counts = [&](int line, int turn) {
@@ -146,9 +147,11 @@ __global__ void __launch_bounds__(kMapThreads)
   }
   const Band band(routing, bitmaps);
   band.mark();
-  const int mine = 32 * lane + warp;
-  for (unsigned wanted = __ballot_sync(~0u, mine < routing.experts && band.count(mine)); wanted;
-       wanted &= wanted - 1) {
+  const unsigned seen = __ballot_sync(~0u, thread_number() < routing.experts && band.count(thread_number()));
+  if (lane == 0) present[warp] = seen;
+  __syncthreads();
+  // A warp takes every 32nd of the experts that this band has rows for.
+  for (unsigned wanted = __ballot_sync(~0u, present[lane] >> warp & 1); wanted; wanted &= wanted - 1) {
     const int expert = 32 * (__ffs(wanted) - 1) + warp, row = sum_counts(expert, blockIdx.x);
     if (lane == 0) first_row[expert] = row;
   }

@@ -48,7 +48,8 @@ def test_the_mean_of_no_rows_is_zero(te, rows):
     x = torch.ones(rows, 1, 8, requires_grad=True)
     loss = te.parallel_cross_entropy(x, torch.full((rows,), -100), reduce_loss=True)
     loss.backward()
-    assert loss.tolist() == [0] and torch.equal(x.grad, torch.zeros_like(x))
+    assert loss.tolist() == [0]
+    assert torch.equal(x.grad, torch.zeros_like(x))
 
 
 @pytest.mark.parametrize("wrong", [37, -1, 2**32])
@@ -58,7 +59,8 @@ def test_a_target_that_is_no_class_cannot_be_missed(wrong):
         refimpl.parallel_cross_entropy(x, target)
     loss = fastimpl.parallel_cross_entropy(x, target)
     loss.sum().backward()
-    assert torch.equal(loss.isinf(), target == wrong) and torch.equal(x.grad.isnan().all(2), target == wrong)
+    assert torch.equal(loss.isinf(), target == wrong)
+    assert torch.equal(x.grad.isnan().all(2), target == wrong)
 
 
 def test_only_overwrite_input_spends_the_logits():
@@ -68,7 +70,8 @@ def test_only_overwrite_input_spends_the_logits():
     copy = spent.clone()
     loss = fastimpl.parallel_cross_entropy(copy, TARGET, overwrite_input=True).sum()
     loss.backward(retain_graph=True)
-    assert torch.equal(spent.grad, kept.grad) and torch.equal(copy, kept.grad)
+    assert torch.equal(spent.grad, kept.grad)
+    assert torch.equal(copy, kept.grad)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 

@@ -43,7 +43,8 @@ def test_one_output_alone_can_be_differentiated(te, used):
     x, probs = whole(5, 8), whole(5, 4)
     te.moe_permute_with_probs(x, probs, MASK, 8)[used].sum().backward()
     expected = (MASK.sum(1, keepdim=True).expand(5, 8), MASK)[used]
-    assert torch.equal((x, probs)[used].grad, expected.float()) and (x, probs)[1 - used].grad is None
+    assert torch.equal((x, probs)[used].grad, expected.float())
+    assert (x, probs)[1 - used].grad is None
 
 
 @pytest.mark.parametrize(("asked", "tokens"), [(0, [2, 4, 0, 2, 4, 0, 3, 5, 5, 5]), (4, [2, 4, 0, 2])])
@@ -73,7 +74,8 @@ def test_a_rank_with_no_rows_restores_zeros_and_stays_in_the_graph(te, tokens):
     )
     sizes, order = torch.zeros(2, dtype=torch.int64), torch.tensor([1, 0])
     rows, carried = te.moe_sort_chunks_by_index_with_probs(rows, carried, sizes, order)
-    assert rows.shape == (0, 8) and carried.shape == (0,)
+    assert rows.shape == (0, 8)
+    assert carried.shape == (0,)
     merged = te.moe_unpermute(rows * carried[:, None], row_id_map, probs, (tokens, 8))
     merged.sum().backward()
     for tensor, like in ((merged, x), (x.grad, x), (probs.grad, probs)):
@@ -101,9 +103,11 @@ def test_padding_appends_zeros_and_unpadding_drops_them(te, width, dtype):
 
 def test_the_first_call_fixes_the_alignment_and_aligned_input_is_kept(te):
     plain, microscaled, x = te.Fp8Padding(2), te.Fp8Padding(2), whole(16, 2)
-    assert plain(x, [16, 0])[0] is x and te.Fp8Unpadding(2)(x, [0, 16]) is x
+    assert plain(x, [16, 0])[0] is x
+    assert te.Fp8Unpadding(2)(x, [0, 16]) is x
     with te.autocast(recipe=te.MXFP8BlockScaling()):
-        assert microscaled(x, [15, 1])[1] == [32, 32] and plain(x, [15, 1])[1] == [16, 16]
+        assert microscaled(x, [15, 1])[1] == [32, 32]
+        assert plain(x, [15, 1])[1] == [16, 16]
     assert not plain.state_dict()
 
 

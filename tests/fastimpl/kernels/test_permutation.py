@@ -68,16 +68,20 @@ def test_wide_rows_are_right_and_alignment_changes_no_bit(each_device, dtype):
         assert_same_bits(actual, expected)
     scattered, merged, dy, d_probs = results
     weights, terms = probs[token, expert, None].double(), x[token].double() * y[:6]
-    assert torch.equal(scattered[:6], x[token]) and not scattered[6].any() and not dy[6].any()
+    assert torch.equal(scattered[:6], x[token])
+    assert not scattered[6].any()
+    assert not dy[6].any()
     torch.testing.assert_close(merged, x.double().mul(0).index_add(0, token, weights * y[:6]).to(dtype))
     torch.testing.assert_close(dy[:6], (weights * x[token]).to(dtype))
     error = (d_probs[token, expert] - terms.sum(1)).abs()
-    assert (error <= torch.finfo(torch.float32).eps * terms.abs().sum(1)).all() and not d_probs[~mask].any()
+    assert (error <= torch.finfo(torch.float32).eps * terms.abs().sum(1)).all()
+    assert not d_probs[~mask].any()
 
 
 def test_a_bad_map_makes_every_gradient_of_a_row_nan(device):
     bad, x = row_map.of_routing(torch.ones(2, 2, dtype=torch.bool, device=device), False, 3), torch.ones(3, 8)
     x = x.to(device)
     d_rows, d_weights = permutation.gather_backward(x[:2], bad, 3, x[:2, :2], x)
-    assert d_rows.isnan().all() and d_weights.isnan().all()
+    assert d_rows.isnan().all()
+    assert d_weights.isnan().all()
     assert all(each.isnan().all() for each in permutation.gather(x, bad, by_row=x[:, 0]))
