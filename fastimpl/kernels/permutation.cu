@@ -63,7 +63,7 @@ struct Weights {
 class Routes {
  public:
   // The whole block calls it.
-  __device__ Routes(const RowMap& map, const Weights& weights) : capacity_(map.slots) {
+  __device__ Routes(const RowMap& map, const Weights* weights) : capacity_(map.slots) {
     __shared__ int found[3];
     if (threadIdx.x < 32) {
       const int* const entries = map.entries + 1ll * blockIdx.x * map.slots;
@@ -90,7 +90,8 @@ class Routes {
         }
       }
       __syncwarp();
-      for (int route = lane; route < count; route += 32) weight(route) = weights.of_slot(slot(route));
+      for (int route = lane; weights && route < count; route += 32)
+        weight(route) = weights->of_slot(slot(route));
       highest = __reduce_max_sync(~0u, highest);
       if (lane == 0) {
         if (used < 0 || used > map.rows) used = -1;
@@ -133,14 +134,14 @@ __device__ inline Pack pack_of(unsigned word) { return {word, word, word, word};
 
 // The permuted rows that no token has are zero. Under a bad map all are NaN.
 template <class T, class Pace>
-__device__ inline void fill_unused(const RowMap& map, int used, T* permuted, const Carried& carried) {
+__device__ inline void fill_unused(const RowMap& map, int used, T* permuted, const Carried* carried) {
   const unsigned filler = used < 0 ? kNanBits : 0;
 #pragma unroll 1
   for (long long row = max(used, 0) + blockIdx.x; row < map.rows; row += gridDim.x) {
     for (Turn<T, Pace> turn(map.width); turn; ++turn) {
       turn.store(permuted + row * map.width, [&](int) { return pack_of(filler); });
     }
-    if (carried.by_row && threadIdx.x == 0) carried.copy(carried.of_row(row), nullptr, filler);
+    if (carried && carried->by_row && threadIdx.x == 0) carried->copy(carried->of_row(row), nullptr, filler);
   }
 }
 
@@ -149,7 +150,7 @@ template <int = 0>
 __global__ void __launch_bounds__(kMostThreads, BLOCKS)
     scatter_rows(const __grid_constant__ RowMap map, const Bf16* tokens, long long stride, Bf16* permuted,
                  const __grid_constant__ Carried carried) {
-  const Routes routes(map, {});
+  const Routes routes(map, nullptr);
   at_pace<kPacksPerTurn>(map.aligned, [&](auto pace) {
     using Pace = decltype(pace);
 #pragma unroll 1
@@ -164,7 +165,7 @@ __global__ void __launch_bounds__(kMostThreads, BLOCKS)
     for (int route = threadIdx.x; carried.by_row && route < routes.count; route += blockDim.x) {
       carried.copy(carried.of_row(routes.row(route)), carried.of_slot(routes.slot(route)));
     }
-    fill_unused<Bf16, Pace>(map, routes.used, permuted, carried);
+    fill_unused<Bf16, Pace>(map, routes.used, permuted, &carried);
   });
 }
 
@@ -173,7 +174,7 @@ template <class T>
 __global__ void __launch_bounds__(kMostThreads, BLOCKS)
     gather_rows(const __grid_constant__ RowMap map, const T* permuted, long long stride,
                 const __grid_constant__ Weights weights, T* tokens, const __grid_constant__ Carried carried) {
-  const Routes routes(map, weights);
+  const Routes routes(map, &weights);
   T* const target = tokens + 1ll * blockIdx.x * map.width;
   const unsigned filler = routes.good ? 0 : kNanBits;
   at_pace<kPacksPerTurn>(map.aligned, [&](auto pace) {
@@ -218,7 +219,7 @@ __global__ void __launch_bounds__(kMostThreads, BLOCKS)
     scatter_weighted(const __grid_constant__ RowMap map, const T* dy, long long dy_stride, const T* permuted,
                      long long stride, const __grid_constant__ Weights weights, T* d_permuted,
                      void* d_weights) {
-  const Routes routes(map, weights);
+  const Routes routes(map, &weights);
   const int warps = blockDim.x / 32;
   float* const dots = routes.scratch();
   for (int route = threadIdx.x % 32; route < routes.count; route += 32) {
@@ -255,7 +256,7 @@ __global__ void __launch_bounds__(kMostThreads, BLOCKS)
         }
       }
     }
-    fill_unused<T, Pace>(map, routes.used, d_permuted, {});
+    fill_unused<T, Pace>(map, routes.used, d_permuted, nullptr);
   });
   __syncthreads();
   for (int slot = threadIdx.x; d_weights && slot < map.slots; slot += blockDim.x) {
