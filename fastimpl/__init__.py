@@ -5,6 +5,7 @@ CUDA tensors run on the GPU. CPU tensors run the same compiled kernels in `fasti
 
 from fastimpl import pickled_names
 from fastimpl.attention.dot_product import DotProductAttention
+from fastimpl.attention.multihead import MultiheadAttention
 from fastimpl.attention.rope import RotaryPositionEmbedding, apply_rotary_pos_emb
 from fastimpl.cat import noop_cat
 from fastimpl.cross_entropy import parallel_cross_entropy
@@ -40,6 +41,7 @@ from fastimpl.quant.recipe import (
 from fastimpl.quantized_tensor import QuantizedTensor
 from fastimpl.recompute import checkpoint
 from fastimpl.sharding.flat import ShardedModule
+from fastimpl.transformer import TransformerLayer
 
 pickled_names.register()
 
@@ -67,10 +69,12 @@ __all__ = [
     "MMParams",
     "MXFP8BlockScaling",
     "MXFP8Quantizer",
+    "MultiheadAttention",
     "QuantizedTensor",
     "RMSNorm",
     "RotaryPositionEmbedding",
     "ShardedModule",
+    "TransformerLayer",
     "apply_rotary_pos_emb",
     "autocast",
     "checkpoint",

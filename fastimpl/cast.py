@@ -22,6 +22,15 @@ def with_dense_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else contiguous(tensor, tensor.dtype)
 
 
+def rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor` itself if it is of `dtype`, else a copy that is, with its dimensions in the same order."""
+    if tensor.dtype is dtype:
+        return tensor
+    result = torch.empty_like(tensor, dtype=dtype)
+    elementwise.copy(result, tensor)
+    return result
+
+
 def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     result = torch.empty(shape, dtype=dtype, device=device)
     elementwise.fill(result)

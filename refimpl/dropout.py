@@ -17,6 +17,9 @@ class Dropout:
     rate: float
     generator: Callable[[], AbstractContextManager[object]] = nullcontext
     """The context in which torch's default generator is drawn on."""
+    ranks: int = 1
+    rank: int = 0
+    """Ranks that may have one seed draw a mask for each of them, and take their own."""
 
     def __call__(self, x: Tensor, keep: Tensor | None, note: Note) -> Tensor:
         """`keep` is the mask, in which True keeps. None draws one."""
@@ -28,4 +31,6 @@ class Dropout:
     def draw(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
         """In fp32 whatever the layer's dtype, so that one seed gives every dtype the same mask."""
         with self.generator():
-            return torch.rand(shape, dtype=torch.float32, device=device) >= self.rate
+            return (
+                torch.rand((self.ranks, *shape), dtype=torch.float32, device=device)[self.rank] >= self.rate
+            )

@@ -21,9 +21,10 @@ from fastimpl.attention.arguments import (
     refuse_unsupported,
     unpack_qkv,
 )
-from fastimpl.attention.formula import Formula, constant, default_slopes
+from fastimpl.attention.context_parallel import ContextParallel
+from fastimpl.attention.formula import constant, default_slopes
 from fastimpl.attention.masks import Mask, Window
-from fastimpl.attention.sequences import FORMATS, Lengths, Share, batch_and_tokens, mask_pair, running_totals
+from fastimpl.attention.sequences import FORMATS, Lengths, batch_and_tokens, mask_pair, running_totals
 from fastimpl.cast import contiguous, differentiable_cast
 from fastimpl.eager import eager
 from fastimpl.kernels import elementwise
@@ -137,6 +138,8 @@ class DotProductAttention(Layer):
         cp_stream: Any = None,
         cp_comm_type: str = "p2p",
     ) -> None:
+        """Shares each sequence among the ranks of `cp_group`. No kernel runs on `cp_stream`."""
+        ContextParallel.of(cp_group, cp_global_ranks, cp_comm_type)
         self._cp = GroupHandle(cp_group)
         self.cp_global_ranks = cp_global_ranks
         self.cp_stream = cp_stream
@@ -185,7 +188,8 @@ class DotProductAttention(Layer):
             first_given(window_size, self.window_size),
             first_given(bottom_right_diagonal, self.bottom_right_diagonal),
         )
-        share = self._share()
+        ranks = ContextParallel.of(self.cp_group, self.cp_global_ranks, self.cp_comm_type)
+        share = ranks.share
         given = unpack_qkv(query_layer, key_layer, value_layer, qkv_layer, kv_layer, qkv_interleave_dim)
         q, k, v = self._operands(given)
         device, heads = q.device, self.num_attention_heads_per_partition
@@ -222,13 +226,10 @@ class DotProductAttention(Layer):
             terms["row_maxima"] = q.new_empty((batch, heads, q_tokens), dtype=torch.float32)
             elementwise.fill(terms["row_maxima"], -math.inf)
 
-        out = Formula(format, dropout=self._dropout(device), **terms)(q, k, v)
-        return (out, largest_scores(terms["row_maxima"], q.dtype)) if self.return_max_logit else out
-
-    def _share(self) -> Share:
-        if self.cp_group is not None and dist.get_world_size(self.cp_group) > 1:
-            raise NotImplementedError("cp_group: context parallelism is not supported")
-        return Share()
+        out = ranks.attend(q, k, v, format, terms | {"dropout": self._dropout(device)})
+        if not self.return_max_logit:
+            return out
+        return out, ranks.largest(largest_scores(terms["row_maxima"], q.dtype))
 
     def _operands(self, given: tuple[Any, ...]) -> list[Tensor]:
         """Q, K and V, checked, in the activation dtype."""

@@ -49,6 +49,11 @@ class ContextParallel:
             return formula(q, k, v, queries, keys)
         if formula.hidden is not None:
             raise NotImplementedError('attn_mask_type="arbitrary" is not supported with context parallelism')
+        if formula.keep is not None:
+            raise NotImplementedError("keep_mask is not supported with context parallelism")
+        formula = replace(
+            formula, dropout=replace(formula.dropout, ranks=self.share.size, rank=self.share.rank)
+        )
         method = {"p2p": self._round_a_ring, "all_gather": self._with_all_keys, "a2a": self._with_own_heads}
         attended = method[self.comm_type](formula, q, k, v, queries, keys)
         dist.all_reduce(attended.max_logit, dist.ReduceOp.MAX, group=self.group)

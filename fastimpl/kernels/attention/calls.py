@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastimpl.kernels import pack
-from fastimpl.kernels.attention import portable, statistics
+from fastimpl.kernels.attention import portable, statistics, zigzag
 from fastimpl.kernels.attention.problem import MEASURE_EXTENTS, Problem
 
 
@@ -20,7 +20,7 @@ class Gradients(NamedTuple):
 
 
 def variants() -> pack.Variants:
-    return pack.portable([MEASURE_EXTENTS, *statistics.KERNELS, *portable.KERNELS])
+    return pack.portable([MEASURE_EXTENTS, *statistics.KERNELS, zigzag.REORDER, *portable.KERNELS])
 
 
 def _family(problem: Problem, dtype: torch.dtype) -> ModuleType:
