@@ -22,12 +22,14 @@ from fastimpl.kernels import (
     elementwise,
     flat,
     gemm,
+    l2norm,
     norm,
     permutation,
     quantize,
     row_map,
     tuning,
 )
+from fastimpl.kernels.attention import zigzag
 from fastimpl.kernels.gemm import fp8 as gemm_fp8
 from fastimpl.kernels.gemm import pipeline
 from fastimpl.kernels.groups import Splits
@@ -68,6 +70,7 @@ def items() -> Iterator[Item]:
         for kind in (_EXACT_ACTIVATION, "gelu", "clamped_swiglu"):
             passes = partial(_activation, dtype, kind)
             yield Item(f"{kind}, {name}", passes, "activations", approximate=kind != _EXACT_ACTIVATION)
+        yield Item(f"L2 normalisation, {name}", partial(_l2_norm, dtype), "norms")
         yield Item(f"copies and bias gradient, {name}", partial(_copies, dtype), "copies")
         yield Item(f"flat parameters, {name}", partial(_flat_parameters, dtype), "flat")
         yield Item(f"fused FP8 cast and scale update, {name}", partial(_fused_cast, dtype), "scales")
@@ -75,6 +78,7 @@ def items() -> Iterator[Item]:
         yield Item(
             f"cross-entropy, {name}", partial(_cross_entropy, dtype), "cross-entropy", approximate=True
         )
+    yield Item("the order of context parallelism", _reordered, "copies")
     for recipe in RECIPES:
         yield Item(f"FP8 casts, {recipe}", partial(_casts, recipe), "casts")
     yield from _gemm_items()
@@ -167,6 +171,18 @@ def _norms(dtype: torch.dtype, rows: int, width: int, device: torch.device) -> l
         y, stats = norm.forward(x, gamma, beta, 1e-5, zero_centered=True)
         results += [y, *norm.backward(dy, x, stats, gamma, beta is None, True, params_dtype=torch.float32)]
     return results
+
+
+def _l2_norm(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    draw = _random(device, dtype)
+    x = draw(45, 72)
+    return [l2norm.forward(x, 1e-6), l2norm.backward(draw(45, 72), x, 1e-6)]
+
+
+def _reordered(device: torch.device) -> list[Tensor]:
+    draw = _random(device, torch.bfloat16)
+    offsets = torch.tensor([0, 18, 18, 42], dtype=torch.int32, device=device)
+    return [zigzag.to_whole(draw(3, 1, 15, 3, 136), offsets), zigzag.to_ranked(draw(2, 20, 1, 8), None, 2)]
 
 
 def _activation(dtype: torch.dtype, name: str, device: torch.device) -> list[Tensor | None]:

@@ -136,7 +136,7 @@ class _GatheredFormula(Formula):
 
 
 class _Trade(NamedTuple):
-    """Between a rank's own tokens with all heads, and all tokens with its own heads. Each undoes the other."""
+    """Between a rank's own tokens with all heads, and all tokens with its own heads."""
 
     ranks: ContextParallel
     format: str

@@ -263,7 +263,7 @@ class MultiheadAttention(Composite):
         softcap: float | None = None,
         **unsupported: Any,
     ) -> Any:
-        """Returns the output, then the bias with `return_bias`, then `ln_out` with `return_layernorm_output`."""
+        """Returns `out`, then the bias with `return_bias`, then `ln_out` with `return_layernorm_output`."""
         refuse_unsupported("MultiheadAttention", unsupported | {"inference_params": inference_params})
         check_states("hidden_states", hidden_states, self.hidden_size, self.qkv_format)
         if self.attention_type == "cross":

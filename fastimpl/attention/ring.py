@@ -79,7 +79,7 @@ class RingFormula(Formula):
         return Gradients(dq, dk, dv, dbias, dsinks)
 
     def _parts(self, problem: Problem) -> Iterator[Problem]:
-        """This rank's queries with each rank's keys. Its own come first, and only they come with the sinks."""
+        """This rank's queries with each rank's keys. Its own come first, and only they have the sinks."""
         rank, ranks = problem.keys.rank, problem.keys.ranks
         kv = _joined(problem.k, problem.v)
         for step in range(ranks):

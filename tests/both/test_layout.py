@@ -16,7 +16,13 @@ BELOW_THE_LAYERS = ("kernels", "runtime", "simulator", "cache.py", "tensor_map.p
 # What one package has and the other lacks: a whole file, or a class in a file that both have.
 ONLY_IN = {
     refimpl: {
-        "fastimpl has kernels for it": ["activation", "precision", "quant/scaling"],
+        "fastimpl has kernels for it": [
+            "activation",
+            "attention/sequences:Tokens",
+            "dropout",
+            "precision",
+            "quant/scaling",
+        ],
         "it is part of fastimpl's `FlatLayout`": ["sharding/flat_layout:Ranks"],
         "only the reference is stepped through": ["recording"],
         "it may import nothing but torch, and so not safetensors": ["quant/packed"],
@@ -36,6 +42,8 @@ ONLY_IN = {
     fastimpl: {
         "kernels need operands of one dtype and layout": ["cast", "parameters", "arguments:Setting"],
         "its backward is written out": [
+            "attention/ring",
+            "branches",
             "delay",
             "function",
             "moves",

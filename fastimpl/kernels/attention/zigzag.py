@@ -1,6 +1,6 @@
 """From the ranks' chunks of each sequence to whole sequences, and back.
 
-Tensors are contiguous. `offsets` are the starts of packed sequences, and None where each fills its batch entry.
+Tensors are contiguous. `offsets` are the starts of packed sequences, and None for other formats.
 """
 
 from torch import Tensor

@@ -31,7 +31,7 @@ def summed(tensor):
 
 
 def settings(comm_type, ranks):
-    """Each is the format, the padded lengths of queries and of keys, the constructor's options and the call's."""
+    """The format, the padded lengths of queries and of keys, the constructor's options and the call's."""
     unit = 2 * ranks
     yield "sbhd", [3 * unit], [3 * unit], {"softmax_type": "learnable", "return_max_logit": True}, {}
     window = {"attn_mask_type": "no_mask", "window_size": (3, 1), "softcap": 2.0}
