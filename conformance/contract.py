@@ -173,6 +173,40 @@ _CLAUSES = [
            "A layer that loads a state dict has the scales and histories that were saved, and saves them "
            "again. A deep copy has its own, with the same values. Saving and `.to(dtype)` change none."),
 
+    Clause("ATT-6", "A row sees the keys that its mask allows, in forward and in backward", VALUE,
+           "Row i has its diagonal at key c = i, or at the bottom right c = i + len_kv - len_q, by each "
+           "sequence's real lengths. A causal row sees the keys up to c, and a window (l, r) those from "
+           "c - l to c + r. The mask's type wins over the window. In an arbitrary mask, True hides. This is "
+           "judged on inputs with which each result lists the keys, or the queries, that went into it."),
+    Clause("ATT-7", "Attention's output is right", (*VALUE, "state"),
+           "The output is the softmax of the scores times V, for each head with its group's K and V. The "
+           "scores are Q K^T, plus a pre-scale bias, scaled, capped, plus a post-scale bias or ALiBi. A sink "
+           "adds its exponential to the denominator. Scores are as good as fp32, unless the subject declares "
+           "`narrow_scores`. The weights may be rounded to the activation dtype. `return_max_logit` gives "
+           "each head's largest score."),
+    Clause("ATT-9", "Padding gives zeros, and reaches nothing", VALUE,
+           "A padded row, and a row that sees no key, give zeros. They get a gradient of zero, and so does a "
+           "key or an element of the bias that no row sees. NaN in padding changes no result."),
+    Clause("ATT-10", "Dropout is fair, and backward drops what forward did", (*VALUE, "state", "statistical"),
+           "In training, each weight is dropped with the given probability, and the others are divided by "
+           "what is left. The mask differs between sequences, heads, rows and calls. It follows from the "
+           "default generator's state, or the tracker's unless `sequence_parallel` is set, so recomputation "
+           "repeats it. Any such mask will do: the suite reads it from the subject's output."),
+    Clause("ATT-15", "Attention's gradients are right", VALUE,
+           "Q, K, V, the bias and a learnable sink get the formula's gradients. The weights, their gradient, "
+           "that of the scores, and each head's part of dK and dV may be rounded to the activation dtype, "
+           "and the rounded output may be used."),
+    Clause("ROPE-1", "The rotary angles are right", VALUE,
+           "`RotaryPositionEmbedding` gives position * base^(-2k/r), each twice, as good as fp32. That holds "
+           "under `torch.autocast` and after a cast to 16 bits. Interpolation needs both its arguments."),
+    Clause("ROPE-2", "The rotation is right", VALUE,
+           "`apply_rotary_pos_emb` turns each pair (a, b) into (a cos - b sin, b cos + a sin), and backward "
+           "turns the gradient back. Other columns pass unchanged. With `fused` it rounds once; without, the "
+           "sine, the cosine and the products may be rounded to the activation dtype too."),
+    Clause("ROPE-3", "Each token is turned by its own position", VALUE,
+           "In `thd`, positions begin again with each sequence. `start_positions` shifts them, and under "
+           "context parallelism rank r of n holds chunks r and 2n - 1 - r."),
+
     Clause("REL-1", "A second run gives the same bits", BITWISE,
            "Only for subjects that claim `deterministic`."),
     Clause("REL-2", "A row does not depend on its batch", BITWISE,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from conformance.cases import rank_rules
+from conformance.cases import attention_rules, rank_rules
 from conformance.cases.case import Case
 from conformance.layers.description import Layer
 from conformance.layers.options import OPTIONS, takes
@@ -51,8 +51,12 @@ RULES: list[tuple[Callable[[Case], object], str]] = [
         "this needs a layer whose rows are independent",
     ),
     (
-        lambda c: not c.description.takes_dtype and c.made in ("converted", "meta", "reused"),
+        lambda c: not c.description.takes_dtype and c.made in ("meta", "reused"),
         "this needs a layer that takes params_dtype",
+    ),
+    (
+        lambda c: c.made == "converted" and c.description.wholes.keys() & c.description.dtypes.keys(),
+        "a cast would narrow a parameter that has a dtype of its own",
     ),
     (
         lambda c: not c.description.has_rows and c.also in ("misuse", "cat"),
@@ -304,6 +308,7 @@ def why_invalid(case: Case) -> str | None:
     if not case.description.has_rows and (reason := case.description.why_invalid()):
         return reason  # the rules need its shapes
     broken = next((reason for breaks, reason in RULES if breaks(case)), None)
+    broken = broken or attention_rules.why_invalid(case)
     return broken or _why_no_life(case) or case.description.why_invalid() or rank_rules.why_invalid(case)
 
 

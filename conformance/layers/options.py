@@ -7,6 +7,7 @@ end. A family of layers may declare its own in a class of their own, which `Opti
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from conformance.layers.attention_options import AttentionOptions
 from conformance.layers.bases import NormAlone, WithFusedNorm, WithGemm, WithNorm, WithPieces
 from conformance.layers.description import Layer
 from conformance.layers.kinds.grouped_linear import GroupedLinear
@@ -130,7 +131,7 @@ class CommonOptions:
     delay: str = option("off", "`backward_dw` follows each backward, or all of them.", "off each end",
                         WithGemm, keyword=lambda c: {"delay_wgrad_compute": c.delay != "off"})
     frozen: tuple[str, ...] = option((), "What needs no gradient. `first`, `middle` and `last` are single "
-                                     "weights.", "input weight bias gamma beta first last middle")
+                                     "weights.", "input weight bias gamma beta first last middle query key value sink")
 
     micro: int = option(1, "Microbatches in a step.")
     steps: int = option(1, "Optimizer steps.")
@@ -154,7 +155,7 @@ class CommonOptions:
                          "current.", "default side foreign", reference=False)
     also: str = option("none", "A check that follows the program.",
                        "none again alone isolated plain freed init misuse graphed cat quantizer shapes "
-                       "tracker buffers storage edited unbiased restacked")
+                       "tracker buffers storage edited unbiased restacked forked logits")
 
     recipe: str = option("none", "The FP8 recipe.", " ".join(["none", *RECIPES]), WithGemm)
     format: str = option("default", "`fp8_format`.", "default E4M3 HYBRID", WithGemm)
@@ -223,7 +224,7 @@ class CommonOptions:
 
 
 @dataclass(frozen=True)
-class Options(CommonOptions):
+class Options(AttentionOptions, CommonOptions):
     """An id spells the options of the last base first."""
 
     def settings(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 Shape = tuple[int, ...]  # of a matrix, rows and columns
-Role = Literal["weight", "bias", "gamma", "beta"]
+Role = Literal["weight", "bias", "gamma", "beta", "sink"]
 
 PLAIN_ACTIVATIONS = ("gelu", "qgelu", "relu", "srelu", "silu")
 GATED_ACTIVATIONS = ("geglu", "qgeglu", "reglu", "sreglu", "swiglu", "glu", "clamped_swiglu")
@@ -36,6 +36,10 @@ class Stage:
     @property
     def wholes(self) -> list[Whole]:
         return []
+
+    @property
+    def may_drop_nan(self) -> bool:
+        return False
 
     def shape(self, *inputs: Shape) -> Shape:
         return inputs[0]

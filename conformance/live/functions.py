@@ -1,11 +1,13 @@
 """Puts a layer in the place of each described function that a model's code calls by name."""
 
+import inspect
 import sys
 from contextlib import ExitStack
 from types import ModuleType
 
 from torch import nn
 
+import refimpl
 from conformance.engine.drive.primitives import AsModule
 from conformance.layers.registry import DESCRIPTIONS
 
@@ -24,8 +26,16 @@ def stand_ins(model: nn.Module, cleanup: ExitStack) -> dict[str, nn.Module]:
     for home in homes:
         for name in FUNCTIONS:
             function = vars(home).get(name)
-            if callable(function) and not isinstance(function, AsModule):
+            if not isinstance(function, AsModule) and _is_described(function, name):
                 layer = AsModule(function, name)
                 setattr(home, name, found.setdefault(f"{function.__module__}.{name}", layer))
                 cleanup.callback(setattr, home, name, function)
     return found
+
+
+def _is_described(function: object, name: str) -> bool:
+    """Other libraries give the same name to a function with other arguments."""
+    if not inspect.isfunction(function):
+        return False
+    own, described = (inspect.signature(one).parameters for one in (function, getattr(refimpl, name)))
+    return own.keys() <= described.keys()

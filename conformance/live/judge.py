@@ -16,7 +16,7 @@ import refimpl
 from conformance.engine.bounds.balls import Sum
 from conformance.engine.bounds.call import CallBounds
 from conformance.engine.bounds.fp8 import Fp8Ambiguity, Quantization
-from conformance.engine.bounds.stages import Setting
+from conformance.engine.bounds.setting import Setting
 from conformance.engine.drive.construction import build
 from conformance.engine.finding_log import FindingLog
 from conformance.engine.floats import DTYPES

@@ -4,12 +4,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from conformance.cases.case import Case
+from conformance.cases.generate import attention, rope
 from conformance.cases.generate.directed import grid, own_cases, valid
 from conformance.layers.description import Layer
+from conformance.layers.kinds.dot_product_attention import DotProductAttention
+from conformance.layers.kinds.rope import ApplyRotaryPosEmb, RotaryPositionEmbedding
 from conformance.layers.registry import DESCRIPTIONS
 
 # Each gets the level, the layer's name, and the cases so far, which grow by each one that it yields.
-GENERATORS: dict[type[Layer], Callable[[str, str, list[Case]], Iterator[Case]]] = {}
+GENERATORS: dict[type[Layer], Callable[[str, str, list[Case]], Iterator[Case]]] = {
+    DotProductAttention: attention.cases,
+    RotaryPositionEmbedding: rope.angles,
+    ApplyRotaryPosEmb: rope.rotation,
+}
 
 _EVERY_OPERATION: dict[str, list[dict[str, Any]]] = {
     "quick": [{"dtype": ["bf16", "fp16", "fp32"]}],

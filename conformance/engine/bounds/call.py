@@ -11,7 +11,8 @@ from dataclasses import replace
 from torch import Tensor
 
 from conformance.engine.bounds.balls import WITH_VARIANCE, Ball, Sum
-from conformance.engine.bounds.stages import BOUNDS, Setting
+from conformance.engine.bounds.setting import Setting
+from conformance.engine.bounds.stages import BOUNDS
 from conformance.layers.description import Layer
 
 # Many cases differ only in their bookkeeping, so the bounds of the latest small calls are kept.

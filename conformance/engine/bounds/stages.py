@@ -5,38 +5,19 @@ A stage gives a `Sum` while its accumulator is still open, and else a `Ball`.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from conformance.engine.bounds import rope
+from conformance.engine.bounds.attention import Attention
 from conformance.engine.bounds.balls import STEP, Ball, Sum, plus
-from conformance.engine.bounds.fp8 import Quantization
+from conformance.engine.bounds.setting import Gradients, Setting
 from conformance.engine.floats import SMALLEST_NORMAL, U32
-from conformance.layers import stages
-
-Gradients = dict[str, Ball | Sum]  # of a stage's inputs and wholes, by name
-
-
-@dataclass
-class Setting:
-    """How one call computes."""
-
-    dtype: torch.dtype
-    wholes: dict[str, Tensor]
-    splits: tuple[int, ...]
-    tf32: bool = False
-    narrow_affine: bool = False
-    fp8: Quantization | None = None
-    constants: dict[str, Tensor] = field(default_factory=dict)  # integers and masks are float64 too
-    narrow_scores: bool = False
-
-    def product(self, a: Ball, b: Ball) -> Sum:
-        if self.tf32 and self.dtype == torch.float32:
-            return Sum.product(a.maybe_tf32(), b.maybe_tf32())
-        return Sum.product(a, b)
+from conformance.layers import attention, stages
 
 
 class StageBounds(Protocol):
@@ -262,4 +243,7 @@ BOUNDS: dict[type[stages.Stage], Callable[..., StageBounds]] = {
     stages.Projection: Projection,
     stages.Activation: Activation,
     stages.Matmul: Matmul,
+    attention.Attention: Attention,
+    attention.Rotation: rope.Rotation,
+    attention.Angles: rope.Angles,
 }

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from conformance.engine.checks.arguments import buffers, restacked, tracker, unbiased
+from conformance.engine.checks.attention import forked, logits
 from conformance.engine.checks.fp8 import edited, quantizer, shapes, storage
 from conformance.engine.checks.relations import again, alone, graphed, isolated, plain
 from conformance.engine.checks.state import cat, freed, init, misuse
@@ -29,6 +30,8 @@ CHECKS: dict[str, tuple[Callable[[Judge], None], str | None]] = {
     "edited": (edited, "quantizers"),
     "unbiased": (unbiased, None),
     "restacked": (restacked, None),
+    "forked": (forked, None),
+    "logits": (logits, None),
 }
 
 

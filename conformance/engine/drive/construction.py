@@ -52,7 +52,9 @@ def build(namespace: Any, layer: Layer, dtype: torch.dtype, device: str) -> Any:
     """A described layer, outside a case."""
     kind = getattr(Offered(namespace), layer.kind)
     if layer.function:
-        return primitives.AsModule(kind, layer.kind)
+        return primitives.AsModule(
+            kind.forward if isinstance(kind, primitives.AsModule) else kind, layer.kind
+        )
     return construct(kind, *layer.sizes(), **layer.keywords(), **dtype_keyword(layer, dtype), device=device)
 
 

@@ -254,7 +254,7 @@ class Phrases(Source):
                 self.say(f"return {self._invoke(module, inner, 'result')}")
             checkpoint = "layers.checkpoint" if case.fp8 else "torch.utils.checkpoint.checkpoint"
             arguments = [function, *inputs, f"use_reentrant={recompute == 'reentrant'}"]
-            arguments += [] if case.fp8 else ["preserve_rng_state=False"]
+            arguments += [] if case.fp8 or case.dropout != "0" else ["preserve_rng_state=False"]
             self.say(f"{targets} = {checkpoint}({', '.join(arguments)})")
         else:
             copies = "torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t)"

@@ -30,7 +30,8 @@ class AsModule(torch.nn.Module):
 
     def __init__(self, function: Any, kind: str = "") -> None:
         super().__init__()
-        self.forward, self.kind = function, kind
+        self.forward = self.__wrapped__ = function
+        self.kind = kind
 
 
 def recipes_of(layers: Any) -> Any:

@@ -8,7 +8,14 @@ from torch import Tensor
 from conformance.engine.bounds.balls import Ball, Sum
 from conformance.engine.judge import patterns
 
-VALUE_CLAUSES = {"input": "VAL-2", "weight": "VAL-3", "bias": "VAL-4", "gamma": "VAL-5", "beta": "VAL-5"}
+VALUE_CLAUSES = {
+    "input": "VAL-2",
+    "weight": "VAL-3",
+    "bias": "VAL-4",
+    "gamma": "VAL-5",
+    "beta": "VAL-5",
+    "sink": "ATT-15",
+}
 
 
 @dataclass

@@ -10,9 +10,9 @@ from conformance.cases.program import Call, Step
 from conformance.engine.bounds.balls import Ball, Sum
 from conformance.engine.bounds.call import CallBounds, bounds_of
 from conformance.engine.bounds.fp8 import Fp8Ambiguity, Quantization
-from conformance.engine.bounds.stages import Setting
+from conformance.engine.bounds.setting import Setting
 from conformance.engine.drive.loop import TrainingLoop
-from conformance.engine.drive.lowering import Lowering
+from conformance.engine.drive.lowering import FORWARDS, Lowering
 from conformance.engine.drive.param_grad_state import ParamGradState
 from conformance.engine.drive.phrases import variable
 from conformance.engine.drive.primitives import all_freed, shares_storage
@@ -22,6 +22,7 @@ from conformance.engine.finding_log import FindingLog
 from conformance.engine.inputs.data import Data
 from conformance.engine.inputs.memory import dirty_allocator
 from conformance.engine.judge import fp8_state
+from conformance.engine.judge.dropout import DropoutReader
 from conformance.engine.judge.expectation import Accumulation, Expectation
 from conformance.engine.judge.param_grads import ParamGradChecker
 from conformance.engine.judge.results import judge_memory, judge_results
@@ -55,6 +56,8 @@ class Judge(ExitStack):
         self.ambiguities = [Fp8Ambiguity() for _ in self.loop.code.modules]
         self._bounds: dict[int, CallBounds] = {}  # by call
         self._gradients: dict[int, dict[str, Sum]] = {}
+        self._dropout = DropoutReader(self.loop, log)
+        self._drawn: dict[str, Tensor] = {}  # what the subject draws at random in this step
 
     def new_run(self, case: Case) -> TrainingLoop:
         self.runs.append(
@@ -72,6 +75,8 @@ class Judge(ExitStack):
             self.reference.construct()
         for number, step in enumerate(self.loop.code.steps, 1):
             self.log.step, self.log.action = number, str(step)
+            if step.action in FORWARDS and self.case.dropout != "0":
+                self._adopt_dropout(step)
             with blame_subject(), dirty_allocator():
                 self.loop.perform(number)
             with apart_from_subject(self.device):
@@ -81,6 +86,12 @@ class Judge(ExitStack):
                 self._check_state(step)
             if self.case.fp8:
                 self._check_fp8(step)
+
+    def _adopt_dropout(self, step: Step) -> None:
+        reference = self.reference.modules[0].train(self.case.made != "eval")
+        if reference.training:
+            reference.keep_mask = self._dropout.read(step.calls[0], step.action == "forward")
+            self._drawn = {"keep": reference.keep_mask.double()}
 
     def _after_start(self, _step: Step) -> None:
         self._bounds.clear()
@@ -104,7 +115,7 @@ class Judge(ExitStack):
         case, data, subject = self.case, self.data, self.subject
         wholes = data.parameters(call.module, call.iteration)
         setting = Setting(data.dtype, wholes, call.splits, subject.tf32, subject.narrow_affine)
-        setting.constants, setting.narrow_scores = data.constants(call), subject.narrow_scores
+        setting.constants, setting.narrow_scores = data.constants(call) | self._drawn, subject.narrow_scores
         ambiguity = self.ambiguities[call.module]
         if case.fp8 and step.event not in ("plain", "calibrate"):
             recording = self.reference.variables.pop(variable("recording", call))

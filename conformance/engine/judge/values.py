@@ -66,13 +66,13 @@ class ValueJudge:
         rounded_reference: Callable[[], Tensor] | None = None,
     ) -> Verdict:
         """`rounded_reference` gives a correct result in the activation dtype, for rows that may repeat."""
-        log, activation = self.log, self.layer.activation_stage
+        log, may_drop_nan = self.log, any(stage.may_drop_nan for stage in self.layer.stages)
         log.absorb(observed)
         if self.fp8 and due.clause in ("VAL-1", "VAL-2", "VAL-3") and name not in self.layer.outputs[1:]:
             due.clause = "FP-12"
         own, for_zeros = self.layer.clauses(name)
         due.clause = own or due.clause
-        allowed = Allowed(due.exact, due.total(), due.dtype, bool(activation and activation.may_drop_nan))
+        allowed = Allowed(due.exact, due.total(), due.dtype, may_drop_nan)
         zeros = (allowed.low == 0) & (allowed.high == 0) if for_zeros else None
         if zeros is not None and zeros.any():
             due.also = [*due.also, for_zeros]
