@@ -21,6 +21,11 @@ _RULES: list[tuple[Callable[[Case], object], str]] = [
     (lambda c: len(c.keys) > len(c.queries), "keys names more sequences than queries"),
     (lambda c: c.behind[1:] or c.ahead[1:], "behind and ahead are one number each"),
     (lambda c: c.ahead and c.mask in ("causal", "bottom_right"), "a causal mask sees nothing ahead"),
+    (lambda c: any(c.ahead) and not c.behind, "Transformer Engine has no window that is open behind"),
+    (
+        lambda c: c.x == "strided" and takes(c.layer, "scores"),
+        "Transformer Engine's attention needs adjacent columns",
+    ),
     (lambda c: c.groups == c.heads, "groups must be fewer than heads"),
     (lambda c: c.poison and not (c.gap or len(set(c.queries)) > 1), "poison needs padding"),
     (lambda c: c.poison and c.layout == "thd" and not c.gap, "poison needs a gap in thd"),

@@ -42,7 +42,7 @@ def _mask_type(c: Any) -> dict[str, Any]:
 
 
 def _window(c: Any) -> dict[str, Any]:
-    right = (0,) if c.mask in ("causal", "bottom_right") else (NO_LIMIT,)
+    right = (0,) if c.mask in ("causal", "bottom_right") else c.behind
     return {"window": [*(c.behind or (NO_LIMIT,)), *(c.ahead or right)] if c.behind or c.ahead else []}
 
 
@@ -80,7 +80,7 @@ class AttentionOptions:
                          keyword=lambda c: {"kv_heads": c.groups or c.heads}, size=True)
     value_width: int = option(0, "Of a value's head, if it is not `width`.", layers=WithAttention,
                               keyword=lambda c: {"value_width": c.value_width or c.width}, size=True)
-    mask: str = option("causal", "`attn_mask_type`, apart from padding.", "causal none bottom_right arbitrary",
+    mask: str = option("causal", "`attn_mask_type`, but for padding.", "causal none bottom_right arbitrary",
                        WithAttention, keyword=_mask_type)
     padding: str = option("off", "Outside `thd`, the lengths are in `attention_mask` or in `cu_seqlens`.",
                           "off mask offsets", WithAttention)
@@ -88,7 +88,8 @@ class AttentionOptions:
                           layers=DotProductAttention)
     behind: tuple[int, ...] = option((), "The left side of `window_size`.", layers=WithAttention,
                                      keyword=_window, size=True)
-    ahead: tuple[int, ...] = option((), "The right side of `window_size`.", layers=WithAttention, size=True)
+    ahead: tuple[int, ...] = option((), "Its right side, which without a causal mask is by default as long.",
+                                    layers=WithAttention, size=True)
     diagonal: str = option("default", "`bottom_right_diagonal`.", "default top_left bottom_right",
                            WithAttention, keyword=lambda c: {"bottom_right_diagonal":
                                None if c.diagonal == "default" else c.diagonal == "bottom_right"})
@@ -98,8 +99,8 @@ class AttentionOptions:
                           keyword=lambda c: {"softcap": float(c.softcap)})
     softmax: str = option("vanilla", "`softmax_type`.", "vanilla off_by_one learnable", WithAttention,
                           keyword=lambda c: {"softmax_type": c.softmax.replace("_", "-")})
-    score_bias: str = option("none", "A bias before or after the scale; or ALiBi with its own slopes, or with "
-                             "`alibi_slopes` for each head or also for each sequence.",
+    score_bias: str = option("none", "A bias before or after the scale; or ALiBi with its own slopes, or "
+                             "with `alibi_slopes` for each head or also for each sequence.",
                              "none pre post alibi slopes batch_slopes", WithAttention, keyword=_score_bias)
     spread: str = option("1hss", "The dimensions of a bias and of an arbitrary mask. A 1 is broadcast.",
                          "1hss bhss b1ss 11ss b11s", WithAttention,
@@ -113,6 +114,8 @@ class AttentionOptions:
                          "columns; K and V are; or they are passed stacked.",
                          "off heads columns kv qkv_layer kv_layer", DotProductAttention, keyword="packed",
                          reference=False)
+    layer_number: int = option(0, "`layer_number`, if it is given.", layers=DotProductAttention,
+                               keyword="layer_number", reference=False)
     per_call: bool = option(False, "Forward overrules the constructor's format, mask and soft cap.",
                             layers=DotProductAttention, keyword="per_call", reference=False)
 

@@ -131,7 +131,8 @@ class CommonOptions:
     delay: str = option("off", "`backward_dw` follows each backward, or all of them.", "off each end",
                         WithGemm, keyword=lambda c: {"delay_wgrad_compute": c.delay != "off"})
     frozen: tuple[str, ...] = option((), "What needs no gradient. `first`, `middle` and `last` are single "
-                                     "weights.", "input weight bias gamma beta first last middle query key value sink")
+                                     "weights.",
+                                     "input weight bias gamma beta first last middle query key value sink")
 
     micro: int = option(1, "Microbatches in a step.")
     steps: int = option(1, "Optimizer steps.")

@@ -23,7 +23,8 @@ QUICK = """
     dtype-fp32:score_bias-pre:spread-bhss
     dtype-fp32:mask-none:score_bias-post
     dtype-fp32:score_bias-alibi
-    dtype-fp32:score_bias-slopes:micro-2
+    dtype-fp32:score_bias-slopes
+    dtype-fp32:score_bias-slopes:micro-2:layer_number-2
     dtype-fp32:width-24:value_width-40:groups-1
     dtype-fp32:mask-none:keys-33:softcap-3:softmax-learnable:score_bias-post:spread-b1ss
     dtype-fp32:mask-bottom_right:queries-9+20:keys-30+21:padding-offsets:score_bias-alibi:micro-2
@@ -57,8 +58,6 @@ QUICK = """
     layout-thd:queries-65+0+5:gap-3:heads-1:poison
     layout-thd:queries-5+7+0+9:keys-8+0+6+2:heads-1:mask-none
     layout-thd:queries-5+70:keys-66+9:heads-1:mask-bottom_right:scores-mask:micro-2
-    queries-0
-    queries-5:keys-0:mask-none
     # The range of the scores.
     dtype-fp32:scores-negative:heads-1:queries-70
     scores-negative:heads-1:queries-70
@@ -121,7 +120,7 @@ STANDARD = """
     heads-8:groups-2:width-8:score_bias-batch_slopes:dtype-fp32
     queries-9+9:keys-20:mask-none:score_bias-alibi:diagonal-top_left:dtype-fp32
     queries-9+9:keys-20:diagonal-bottom_right:scores-mask
-    queries-9+9:keys-20:mask-none:ahead-1:per_call:diagonal-top_left:scores-mask
+    queries-9+9:keys-20:mask-none:behind-12:ahead-1:per_call:diagonal-top_left:scores-mask
     queries-9+9:score_bias-alibi:grows:micro-3:dtype-fp32
     queries-9+9:score_bias-slopes:graph-pair:dtype-fp32
     queries-9+4:padding-offsets:score_bias-post:spread-bhss:poison
@@ -134,13 +133,15 @@ STANDARD = """
     softmax-learnable:also-init
     softmax-learnable:also-again:dtype-fp32:score_bias-post:heads-4:groups-1:queries-70+70
     scale-0
+    layer_number-1:per_call
     packed-kv:groups-1:keys-30:mask-none
     packed-qkv_layer
     packed-kv_layer:groups-1
     recompute-own:also-plain
     layout-thd:queries-66+1+30:also-graphed
     layout-thd:queries-5+7+0:keys-8+0+2:mask-none:also-logits
-    queries-0:also-logits
+    queries-2:keys-0:mask-none:also-logits
+    queries-0
     softcap-3:score_bias-post:also-logits:dtype-fp32
     dropout-1
     dropout-0.9:queries-130:heads-2:mask-none

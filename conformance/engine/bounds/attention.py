@@ -111,7 +111,7 @@ class _Sequence:
         error = error + 4 * U32 * size + EXP * (2 + keys / SMALLEST_TILE)
         weights = logs.exp()
         own = (logs + error).clamp_max(HOPELESS).exp() - weights
-        own = own + roundings.error(weights + own, 1 + (roundings.narrow_scores or scores.drops))
+        own = own + roundings.error(weights + own, scores.p_roundings)
         # The denominator may be summed from weights that are already rounded.
         least = torch.maximum((weights - own).sum(-1, keepdim=True), _least_sum(logs, error, roundings))
         sees = weights.sum(-1, keepdim=True) > 0
@@ -122,8 +122,7 @@ class _Sequence:
 
     @cached_property
     def p_var(self) -> Tensor:
-        count = 1 + (self.roundings.narrow_scores or self.scores.drops)
-        own = self.roundings.variance(self.p, count) + self.p**2 * self.scores.var
+        own = self.roundings.variance(self.p, self.scores.p_roundings) + self.p**2 * self.scores.var
         return own + self.p**2 * (self.p**2 * self.scores.var).sum(-1, keepdim=True)
 
     def _variance_of_output(self) -> Tensor:
@@ -155,7 +154,7 @@ class _Backward:
         p, own, shared, kept = sequence.p, sequence.own, sequence.shared, sequence.kept
         product: Sum = scores.product(do, sequence.v)
         self.dp, dp_error = product.mid * kept, product.error * kept
-        dp_error = dp_error + roundings.error(self.dp.abs() + dp_error, 1 + scores.drops)
+        dp_error = dp_error + roundings.error(self.dp.abs() + dp_error, 1 + 2 * scores.drops)
         self.d = (p * self.dp).sum(-1, keepdim=True)
 
         output, (keys, width) = sequence.output, sequence.v.shape[1:]
@@ -166,7 +165,7 @@ class _Backward:
         self.d_error = (1 + shared) * (from_weights + torch.maximum(from_dp, from_output))
         self.d_error += shared * self.d.abs()
 
-        # The error of dS, but for `shared` and that of D. A subject may multiply P by each before it subtracts.
+        # The error of dS, but for `shared` and that of D. P may multiply dP and D before they meet.
         self.ds = p * (self.dp - self.d)
         self.ds_error = own * (self.dp - self.d).abs()
         self.ds_error += (p + own) * (dp_error + 4 * STEP * (self.dp.abs() + self.d.abs()))
@@ -238,12 +237,17 @@ class _Backward:
     def bias(self, shape: torch.Size, batch: int) -> Ball:
         """Summed over the heads and rows that share an element."""
         forward = self.forward
-        mid, rad = self.draw, self.raw_error
-        if self.scores.stage.bias_type == "post_scale_bias":
+        mid, rad, after = self.draw, self.raw_error, self.scores.stage.bias_type == "post_scale_bias"
+        if after:
             mid, rad = self.ds, self._whole_error(self.ds, self.ds_error, forward.p + forward.own)
         terms = batch * mid.numel() // max(math.prod(shape), 1)
         rad = rad + terms * STEP * (mid.abs() + rad)
-        return _ball(mid.sum_to_size(shape), rad.sum_to_size(shape), lambda: ZERO, terms)
+
+        def variance() -> Tensor:
+            own, weights = (self.ds_var, forward.p) if after else (self.draw_var, self.weights)
+            return (own + self.d_var * weights**2).sum_to_size(shape)
+
+        return _ball(mid.sum_to_size(shape), rad.sum_to_size(shape), variance, terms)
 
     def sink(self, batch: int) -> Ball:
         forward = self.forward

@@ -111,6 +111,11 @@ class Scores:
         self.mid, self.rad = self.mid.where(visible, -math.inf), self.rad.where(visible, 0)
 
     @property
+    def p_roundings(self) -> int:
+        """Dropout may round its factor, and its product."""
+        return 1 + self.roundings.narrow_scores + 2 * self.drops
+
+    @property
     def ds_roundings(self) -> int:
         """With 16-bit scores, the gradient may be rounded again at each step on its way to Q K^T."""
         return 3 + 3 * bool(self.stage.softcap) if self.roundings.narrow_scores else 1

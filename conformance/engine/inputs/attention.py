@@ -21,7 +21,10 @@ class AttentionInputs(Normal):
 
     def operand(self, s: Stream, shape: Shape, name: str, layer: Any) -> Tensor:
         if name == "hidden":
-            return self._hidden(s, shape)
+            hidden = self._hidden(s, shape)
+            if self.case.scores == "mask":
+                hidden[..., 2:3, :] = 1  # a row that sees nothing
+            return hidden
         if name == "slopes":
             return s.integers(shape, 1, 96) / 256
         if name == "bias":

@@ -77,7 +77,7 @@ class DotProductAttention(WithAttention):
             "num_gqa_groups": None if self.kv_heads == self.heads else self.kv_heads,
             "attention_dropout": self.attention_dropout,
             **(overruled if self.per_call else self._either_way()),
-            "attention_type": "cross" if self.cross and self.lengths_in_mask else "self",
+            "attention_type": "cross" if self.cross and self.padded else "self",
             "softmax_scale": self.softmax_scale,
             "softmax_type": self.softmax_type,
         }
@@ -105,8 +105,9 @@ class DotProductAttention(WithAttention):
         return True
 
     def errs_like_noise(self, rows: int) -> bool:
+        """Dropout's factor may be rounded, which scales every result alike."""
         counts = sum(self.queries.lengths) * self.heads, sum(self.keys.lengths) * self.kv_heads
-        return self.ordinary and min(counts) >= FEWEST_ROWS
+        return self.ordinary and not self.drops and min(counts) >= FEWEST_ROWS
 
     def why_invalid(self) -> str | None:
         same_shapes = self.width == self.value_width and (

@@ -27,6 +27,7 @@ TransformerLayer = _transformer.TransformerLayer
 
 CONFORMANCE = {
     "cpu_only": True,
+    "narrow_scores": True,
     "claims": ["deterministic"],
     "note": (
         "These records show Transformer Engine's control flow on stand-in kernels, on a CPU. "
