@@ -1,8 +1,6 @@
-"""Dropout, whose mask is drawn or given."""
+"""Dropout, whose mask follows from a seed or is given."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,23 +12,26 @@ from .recording import Note
 class Dropout:
     """Zeroes each element with probability `rate`, and divides the others by 1 - `rate`."""
 
-    rate: float
-    generator: Callable[[], AbstractContextManager[object]] = nullcontext
-    """The context in which torch's default generator is drawn on."""
-    ranks: int = 1
-    rank: int = 0
-    """Ranks that may have one seed draw a mask for each of them, and take their own."""
+    rate: float = 0.0
+    seed: int = 0
+
+    @classmethod
+    def draw(cls, rate: float, device: torch.device) -> "Dropout":
+        """Takes a seed from the device's default generator, unless nothing is to be dropped."""
+        return cls(rate, int(torch.randint(2**62, (), device=device))) if rate else cls()
+
+    def stream(self, index: int) -> "Dropout":
+        """An independent mask for each index."""
+        return replace(self, seed=self.seed + index)
+
+    def mask(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
+        """True keeps. It is the same for every dtype of the layer."""
+        generator = torch.Generator(device).manual_seed(self.seed)
+        return torch.rand(shape, generator=generator, dtype=torch.float32, device=device) >= self.rate
 
     def __call__(self, x: Tensor, keep: Tensor | None, note: Note) -> Tensor:
-        """`keep` is the mask, in which True keeps. None draws one."""
+        """`keep` takes the place of the seed's mask."""
         if self.rate == 0:
             return x
-        keep = note("keep", self.draw(x.shape, x.device) if keep is None else keep)
+        keep = note("keep", self.mask(x.shape, x.device) if keep is None else keep)
         return torch.where(keep, x, 0) / (1 - self.rate if self.rate < 1 else 1)
-
-    def draw(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
-        """In fp32 whatever the layer's dtype, so that one seed gives every dtype the same mask."""
-        with self.generator():
-            return (
-                torch.rand((self.ranks, *shape), dtype=torch.float32, device=device)[self.rank] >= self.rate
-            )

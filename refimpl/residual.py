@@ -23,6 +23,6 @@ def bias_dropout_add(
     branch = widen(x) if bias is None else widen(x) + operand(bias, x.dtype)
     branch = dropout(branch, keep, note)
     if drop_path.rate:
-        slices = drop_path.draw((len(x), *[1] * (x.ndim - 1)), x.device)
+        slices = drop_path.mask((len(x), *[1] * (x.ndim - 1)), x.device)
         branch = drop_path(branch, slices, note.within("drop_path"))
     return note("output", result(widen(residual) + branch, x.dtype))

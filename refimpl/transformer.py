@@ -303,8 +303,9 @@ class TransformerLayer(Composite):
         As in Transformer Engine, cross-attention's path is never dropped.
         """
         out, bias, *normalized = outputs
-        dropout = Dropout(self.hidden_dropout if self.training else 0.0)
-        drop_path = Dropout(self.drop_path_rate if self.training and child != "inter_attention" else 0.0)
+        dropout = Dropout.draw(self.hidden_dropout if self.training else 0.0, x.device)
+        drops_paths = self.training and child != "inter_attention"
+        drop_path = Dropout.draw(self.drop_path_rate if drops_paths else 0.0, x.device)
         keep = None if self.keep_masks is None else self.keep_masks[child]
         residual = normalized[0] if normalized else x
         return bias_dropout_add(out, bias, residual, dropout, drop_path, keep, note.within(child))

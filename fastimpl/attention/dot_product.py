@@ -1,6 +1,5 @@
 """`DotProductAttention`: checks a call's arguments, and states them as the kernels' problem."""
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -33,6 +32,7 @@ from fastimpl.kernels.dropout import Dropout
 from fastimpl.layer import Layer
 from fastimpl.parameters import Bound, Declaration
 from fastimpl.quantized_tensor import QuantizedTensor
+from fastimpl.recompute import taped
 from fastimpl.sharding.tensor_parallel import GroupHandle, local_size
 
 _OPERANDS = ("query_layer", "key_layer", "value_layer")
@@ -268,8 +268,14 @@ class DotProductAttention(Layer):
         if not (self.training and self.attention_dropout):
             return Dropout()
         tracker = None if self.sequence_parallel else self.get_rng_state_tracker
-        with contextlib.nullcontext() if tracker is None else tracker().fork():
+        if tracker is None:
             return Dropout.draw(self.attention_dropout, device)
+
+        def tracked() -> Dropout:
+            with tracker().fork():
+                return Dropout.draw(self.attention_dropout, device)
+
+        return taped(tracked)  # `checkpoint` restores only the default generators for its replay.
 
     def extra_repr(self) -> str:
         return (

@@ -51,9 +51,8 @@ class ContextParallel:
             raise NotImplementedError('attn_mask_type="arbitrary" is not supported with context parallelism')
         if formula.keep is not None:
             raise NotImplementedError("keep_mask is not supported with context parallelism")
-        formula = replace(
-            formula, dropout=replace(formula.dropout, ranks=self.share.size, rank=self.share.rank)
-        )
+        # The ranks may have one seed, and each needs a mask for every step of a ring.
+        formula = replace(formula, dropout=formula.dropout.stream(self.share.rank * self.share.size))
         method = {"p2p": self._round_a_ring, "all_gather": self._with_all_keys, "a2a": self._with_own_heads}
         attended = method[self.comm_type](formula, q, k, v, queries, keys)
         dist.all_reduce(attended.max_logit, dist.ReduceOp.MAX, group=self.group)
@@ -71,7 +70,8 @@ class ContextParallel:
             if step > 0:
                 kv = exchange(kv, self.group, forward, backward)
             theirs = keys.on_rank(Share(size, (rank - step) % size))
-            part = replace(for_keys(formula, theirs), sink=None, note=formula.note.within(f"step{step}"))
+            dropout, note = formula.dropout.stream(step), formula.note.within(f"step{step}")
+            part = replace(for_keys(formula, theirs), sink=None, dropout=dropout, note=note)
             parts.append(part(q, *kv.split([k.shape[-1], v.shape[-1]], dim=-1), queries, theirs))
 
         weights, log_sum = softmax(torch.cat([part.log_sum for part in parts], dim=-1), formula.sink)

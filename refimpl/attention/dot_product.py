@@ -16,6 +16,7 @@ from ..eager import eager
 from ..layer import Layer, zeros
 from ..precision import autocast_dtype, result, round_to, wide_dtype, widen
 from ..quantized_tensor import QuantizedTensor
+from ..recompute import as_first_time
 from ..recording import Note
 from ..sharding.tensor_parallel import Group, local_size, sharded_tags
 from .arguments import (
@@ -200,7 +201,9 @@ class DotProductAttention(Layer):
         shape = (batch, q.shape[-2], query_slots, keys.rows.shape[1] * ranks.share.size)
 
         note = Note.begin(self)
-        formula = Formula(mask, self.softmax_scale, softcap, self._dropout(), note, sink=self._sink(q))
+        formula = Formula(
+            mask, self.softmax_scale, softcap, self._dropout(q.device), note, sink=self._sink(q)
+        )
         if mask.kind == "arbitrary":
             check_tensor("attention_mask", attention_mask, q.device, torch.bool)
             assert isinstance(attention_mask, Tensor)
@@ -245,12 +248,17 @@ class DotProductAttention(Layer):
         sink = q.new_zeros(q.shape[-2]) if self.softmax_offset is None else self.softmax_offset
         return sink.to(wide_dtype(q.dtype))[:, None, None]
 
-    def _dropout(self) -> Dropout:
-        """Under sequence parallelism the default generator differs among the ranks already."""
-        rate = self.attention_dropout if self.training else 0.0
-        if self.get_rng_state_tracker is None or self.sequence_parallel:
-            return Dropout(rate)
-        return Dropout(rate, self.get_rng_state_tracker().fork)
+    def _dropout(self, device: torch.device) -> Dropout:
+        """Under sequence parallelism the default generator differs among the ranks, and needs no tracker."""
+        rate, get_tracker = self.attention_dropout if self.training else 0.0, self.get_rng_state_tracker
+        if rate == 0 or get_tracker is None or self.sequence_parallel:
+            return Dropout.draw(rate, device)
+
+        def draw() -> Dropout:
+            with get_tracker().fork():
+                return Dropout.draw(rate, device)
+
+        return as_first_time(draw)  # A checkpoint winds back the default generator, but not the tracker.
 
     def extra_repr(self) -> str:
         heads = f"heads={self.num_attention_heads}, groups={self.num_gqa_groups}"

@@ -67,6 +67,7 @@ CALLS = {
         {"parallel_attention_mlp": True, "attn_input_format": "bshd", "normalization": "RMSNorm"},
         arguments={"checkpoint_core_attention": True},
     ),
+    "no bias": Call("TransformerLayer", {"bias": False, "self_attn_mask_type": "no_mask"}),
     "output norm": Call(
         "TransformerLayer",
         {

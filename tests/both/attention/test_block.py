@@ -1,5 +1,6 @@
 """`MultiheadAttention` and `TransformerLayer`: fastimpl against the reference, and what both pass through."""
 
+import contextlib
 import copy
 import inspect
 
@@ -87,6 +88,39 @@ def test_recomputation_repeats_dropout_and_fp8(package):
         assert all(gemm.fp8 for gemm in gemms)
         scales = [gemm.fp8_meta["scaling_fwd"].scale for gemm in gemms]
         results.append([out, x.grad, scales, [p.grad for p in layer.parameters()]])
+    assert_same(*results)
+
+
+class Tracker:
+    """Like Megatron's: a second state, which `fork` lends to the default generator."""
+
+    def __init__(self):
+        self.state = torch.Generator().manual_seed(1).get_state()
+
+    @contextlib.contextmanager
+    def fork(self):
+        with torch.random.fork_rng([]):
+            torch.set_rng_state(self.state)
+            yield
+            self.state = torch.get_rng_state()
+
+
+@PACKAGES
+@pytest.mark.parametrize("recomputed", ["core", "layer"])
+def test_recomputation_repeats_what_a_tracker_drew(package, recomputed):
+    results = []
+    for how in (None, recomputed):
+        tracker, x = Tracker(), states(6, 2).requires_grad_()
+        dropout = {"attention_dropout": 0.5, "hidden_dropout": 0.5}
+        layer = block(package, "layer", get_rng_state_tracker=lambda tracker=tracker: tracker, **dropout)
+        before = tracker.state
+        torch.manual_seed(0)
+        out = (
+            package.checkpoint(layer, x) if how == "layer" else layer(x, checkpoint_core_attention=bool(how))
+        )
+        out.backward(states(6, 2, seed=1))
+        assert not torch.equal(tracker.state, before)
+        results.append([out, x.grad, tracker.state])
     assert_same(*results)
 
 
