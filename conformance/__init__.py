@@ -8,12 +8,14 @@ if TYPE_CHECKING:
     from conformance.live.shadow import shadow
     from conformance.live.swap import from_reference, to_reference
     from conformance.pytest_items import contract_tests
+    from conformance.subjects.adapter import attention_layer
     from conformance.virtual_gpu.session import simulate
 
 __all__ = [
     "Checker",
     "Verdict",
     "assert_conforms",
+    "attention_layer",
     "check",
     "contract_tests",
     "from_reference",
@@ -27,6 +29,7 @@ _MODULES = {
     "Checker": "conformance.anylayer",
     "Verdict": "conformance.anylayer",
     "assert_conforms": "conformance.anylayer",
+    "attention_layer": "conformance.subjects.adapter",
     "check": "conformance.anylayer",
     "contract_tests": "conformance.pytest_items",
     "from_reference": "conformance.live.swap",

@@ -4,6 +4,7 @@ An id is the layer, then each option that differs from its default: `Linear:dtyp
 """
 
 import difflib
+import math
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -94,7 +95,10 @@ class Case(Options):
 
     @property
     def widest(self) -> int:
-        return max(self.widths)
+        """The most elements that a tensor has for each row."""
+        if self.description.has_rows:
+            return max(self.widths)
+        return max(map(math.prod, self.description.shapes(0).values())) // max(sum(self.m_splits), 1) + 1
 
     @property
     def size(self) -> int:

@@ -18,6 +18,7 @@ BUILT_IN = {
     "fsdp1": "conformance.subjects.fsdp1",
     "fsdp2": "conformance.subjects.fsdp2",
     "torch_nn": "conformance.subjects.torch_nn",
+    "torch_sdpa": "conformance.subjects.torch_sdpa",
 }
 
 __all__ = ["BUILT_IN", "Subject", "from_module", "load"]

@@ -16,10 +16,11 @@ from torch import Tensor
 from conformance.cases.program import Call
 from conformance.engine.bounds.scores import Scores
 from conformance.engine.bounds.setting import Setting
+from conformance.engine.drive.construction import rejected_keyword
 from conformance.engine.drive.loop import TrainingLoop
 from conformance.engine.finding_log import FindingLog
 from conformance.engine.inputs.memory import dirty_allocator
-from conformance.engine.signals import Malformed, blame_subject
+from conformance.engine.signals import Malformed, Unsupported, blame_subject
 from conformance.runs.records import Finding
 
 CLAUSE, MASK = "ATT-10", "the dropout mask"
@@ -36,7 +37,12 @@ class DropoutReader:
         """The mask that the subject is about to draw, as [b, heads, s_q, s_kv]. It is judged on the way."""
         layer: Any = self.data.layer_of(call)
         with blame_subject(), dirty_allocator(), torch.set_grad_enabled(training):
-            keep, again = self._probe(call, layer), self._probe(call, layer)
+            try:
+                keep, again = self._probe(call, layer), self._probe(call, layer)
+            except TypeError as error:
+                if rejected_keyword(error) in layer.arguments(dict.fromkeys(layer.operands()))[1]:
+                    raise Unsupported(f"the subject rejects an option: {error}") from error
+                raise
         visible = self._visible(call, layer)
         if (keep != again)[visible].any():
             raise Malformed(CLAUSE, MASK, "the same one from the same random state", "another")
