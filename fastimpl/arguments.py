@@ -109,7 +109,7 @@ def check_has_memory(name: str, tensor: Tensor) -> None:
 
 def was_freed(buffer: Tensor) -> bool:
     """Whether a contiguous tensor's storage was shrunk under it, as offloading does."""
-    return (buffer.storage_offset() + buffer.numel()) * buffer.itemsize > buffer.untyped_storage().nbytes()
+    return buffer.storage_offset() * buffer.itemsize + buffer.nbytes > buffer.untyped_storage().nbytes()
 
 
 def check_input(name: str, inp: Tensor) -> tuple[torch.device, torch.dtype | None]:

@@ -16,6 +16,7 @@ import struct
 from array import array
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -137,22 +138,30 @@ class Tables:
         self.buffers += [tensor for tensor in tensors if tensor is not None]
         return self.values([0 if tensor is None else tensor.data_ptr() for tensor in tensors])
 
-    def values(self, values: list[int]) -> bytes:
+    def values(self, values: Sequence[int]) -> bytes:
         """A `PerGroup` struct of any unsigned 64-bit values."""
-        if values.count(values[0]) == len(values):
-            return pack_per_group(0, values[0], 0)
-        return pack_per_group(self._upload(values), min(values), 0)
+        values = tuple(values)
+        low, high, _, _ = extent(values)
+        return pack_per_group(0 if low == high else self._upload(values), low, 0)
 
-    def _upload(self, values: Sequence[int]) -> int:
-        words = array("Q", values).tobytes()
-        stream = ordering_stream(self.device)
-        table = (
-            _written_table(words, self.device)
-            if stream is None
-            else _copied_table(words, self.device, stream)
-        )
+    def _upload(self, values: tuple[int, ...]) -> int:
+        device, stream = self.device, ordering_stream(self.device)
+        table = _written_table(values, device) if stream is None else _copied_table(values, device, stream)
         self.buffers.append(table)
         return table.data_ptr()
+
+
+class Extent(NamedTuple):
+    low: int
+    high: int
+    index_of_low: int
+    bits: int  # Those that any value has set.
+
+
+@functools.lru_cache(maxsize=1024)  # Parameters rarely move.
+def extent(values: tuple[int, ...]) -> Extent:
+    low = min(values)
+    return Extent(low, max(values), values.index(low), functools.reduce(operator.or_, values))
 
 
 def ordering_stream(device: torch.device) -> int | None:
@@ -170,13 +179,14 @@ def ordering_stream(device: torch.device) -> int | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _copied_table(words: bytes, device: torch.device, stream: int) -> Tensor:
-    table = torch.frombuffer(bytearray(words), dtype=torch.int64)
+def _copied_table(values: tuple[int, ...], device: torch.device, stream: int) -> Tensor:
+    table = torch.frombuffer(array("Q", values), dtype=torch.int64)
     return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table
 
 
-def _written_table(words: bytes, device: torch.device) -> Tensor:
-    table = torch.empty(len(words) // 8, dtype=torch.int64, device=device)
+def _written_table(values: tuple[int, ...], device: torch.device) -> Tensor:
+    words = array("Q", values).tobytes()
+    table = torch.empty(len(values), dtype=torch.int64, device=device)
     for first in range(0, len(table), _WORDS_PER_WRITE):
         piece = words[8 * first : 8 * (first + _WORDS_PER_WRITE)]
         padded = piece.ljust(8 * _WORDS_PER_WRITE, b"\0")

@@ -1,9 +1,9 @@
 """Where weight gradients go: the checks and the launches that the 16-bit, fp32 and FP8 kernels share."""
 
 import functools
-import operator
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -20,10 +20,11 @@ from fastimpl.kernels.gemm.problem import (
     store_word,
     strided_destination,
 )
-from fastimpl.kernels.groups import Splits, Tables
+from fastimpl.kernels.groups import Splits, Tables, extent
 
 Outputs = Tensor | Sequence[Tensor | None]
 Modes = Store | Sequence[Store]
+Words = tuple[int, ...]
 
 
 def launch(
@@ -83,37 +84,39 @@ def _listed(
 ) -> list[Destination]:
     """One destination, or more if tied experts share a tensor: they must take turns."""
     shape, device = (outer.m, outer.n), tables.device
-    contiguous = {dtype: pack_store(outer.n, kind, Store.SKIP) for dtype, kind in TYPES.items()}
-    pointers, words, written = [0] * len(out), [0] * len(out), {}
-    for group, (tensor, mode) in enumerate(zip(out, modes, strict=True)):
-        if mode and tensor is not None:
-            words[group] = (
-                contiguous[tensor.dtype] | mode if checked else store_word(tensor, mode, shape, device)
-            )
-            pointers[group] = pointer = tensor.data_ptr()
-            written[pointer] = tensor
-            tables.buffers.append(tensor)
-    turns = [words] if len(written) == len(out) - words.count(0) else _turns(pointers, words)
-    if not written:
+    groups = tuple([group for group, tensor in enumerate(out) if tensor is not None and modes[group]])
+    if not groups:
         return []
-    low = min(written)
-    if 0 in pointers:  # A table's base is its smallest entry, and C's map begins there.
-        pointers = [pointer or low for pointer in pointers]
-    table = tables.values(pointers)
-    forms, alike = {word >> 4 for word in set(words) if word}, None
-    if len(forms) == 1:
-        ld = forms.pop() >> 4
-        aligned = functools.reduce(operator.or_, written, ld * written[low].element_size()) % 16 == 0
-        alike = Matrices(written[low], *shape, ld, max(written) - low, aligned, table)
+    written: Sequence[Any] = out if len(groups) == len(out) else [out[group] for group in groups]
+    tables.buffers += written
+    if checked:
+        contiguous = {dtype: pack_store(outer.n, kind, Store.SKIP) for dtype, kind in TYPES.items()}
+        forms = [contiguous[tensor.dtype] for tensor in written]
+    else:
+        forms = [store_word(tensor, Store.SKIP, shape, device) for tensor in written]
+    addresses = tuple(map(Tensor.data_ptr, written))
+    pointers, turns = _dealt(groups, addresses, tuple(forms), tuple(modes))
+    table, alike = tables.values(pointers), None
+    if forms.count(forms[0]) == len(forms):
+        (low, high, lowest, bits), ld = extent(addresses), forms[0] >> 8
+        aligned = (bits | ld * written[0].element_size()) % 16 == 0
+        alike = Matrices(written[lowest], *shape, ld, high - low, aligned, table)
     return [Destination(table, tables.values(turn), alike) for turn in turns]
 
 
-def _turns(pointers: list[int], words: list[int]) -> list[list[int]]:
-    """Deals the words out in order, so that no turn writes one address twice."""
-    turns: defaultdict[int, list[int]] = defaultdict(lambda: [0] * len(words))
+@functools.lru_cache(maxsize=1024)  # Buffers rarely move.
+def _dealt(groups: Words, addresses: Words, forms: Words, modes: Words) -> tuple[Words, list[Words]]:
+    """Every group's pointer, and the stores, dealt out in order so that no turn writes one address twice.
+
+    `addresses` and `forms` are of the `groups` that are written.
+    """
+    pointers = [min(addresses)] * len(
+        modes
+    )  # A table's base is its smallest entry, and C's map begins there.
+    turns: defaultdict[int, list[int]] = defaultdict(lambda: [0] * len(modes))
     writes: Counter[int] = Counter()
-    for group, (pointer, word) in enumerate(zip(pointers, words, strict=True)):
-        if word:
-            turns[writes[pointer]][group] = word
-            writes[pointer] += 1
-    return [*turns.values()]
+    for group, address, form in zip(groups, addresses, forms, strict=True):
+        pointers[group] = address
+        turns[writes[address]][group] = form | modes[group]
+        writes[address] += 1
+    return tuple(pointers), [tuple(turn) for turn in turns.values()]

@@ -1,8 +1,6 @@
 """Checks the tensors of a GEMM and packs them as the `Problem` of problem.cuh."""
 
 import enum
-import functools
-import operator
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastimpl.kernels.groups import MAX_ROWS, NO_POINTERS, PerGroup, Splits, Tables, pack_per_group
+from fastimpl.kernels.groups import MAX_ROWS, NO_POINTERS, PerGroup, Splits, Tables, extent, pack_per_group
 
 TILE_M = 128
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -121,10 +119,9 @@ def matrices(name: str, tensors: PerGroup, count: int, tables: Tables, checked: 
     one = matrix(name, tensors[0], tables)
     pointers = alike_pointers(name, tensors, checked)
     tables.buffers += tensors
-    low = min(pointers)
-    aligned = one.aligned and functools.reduce(operator.or_, pointers) % 16 == 0
-    lowest = tensors[pointers.index(low)]
-    return Matrices(lowest, one.rows, one.cols, one.ld, max(pointers) - low, aligned, tables.values(pointers))
+    low, high, lowest, bits = extent(pointers)
+    aligned = one.aligned and bits % 16 == 0
+    return Matrices(tensors[lowest], one.rows, one.cols, one.ld, high - low, aligned, tables.values(pointers))
 
 
 def check_count(name: str, given: int, count: int) -> None:
@@ -132,11 +129,17 @@ def check_count(name: str, given: int, count: int) -> None:
         raise ValueError(f"{name} is given for {given} groups, but there are {count}")
 
 
-def alike_pointers(name: str, tensors: Sequence[Tensor], checked: bool = False) -> list[int]:
+def alike_pointers(name: str, tensors: Sequence[Tensor], checked: bool = False) -> tuple[int, ...]:
     """The addresses of tensors that must differ in nothing else."""
+    if not checked:
+        _check_alike(name, tensors)
+    return tuple(map(Tensor.data_ptr, tensors))
+
+
+def _check_alike(name: str, tensors: Sequence[Tensor]) -> None:
     first = tensors[0]
     shape, strides, dtype, device = first.shape, first.stride(), first.dtype, first.device
-    for group, tensor in enumerate(() if checked else tensors):
+    for group, tensor in enumerate(tensors):
         if (
             tensor.shape != shape
             or tensor.dtype is not dtype
@@ -146,7 +149,6 @@ def alike_pointers(name: str, tensors: Sequence[Tensor], checked: bool = False) 
             raise ValueError(
                 f"{name} is {describe(tensor)} in group {group}, but {describe(first)} in group 0"
             )
-    return [*map(Tensor.data_ptr, tensors)]
 
 
 def pack_store(row_stride: int, kind: int, mode: int) -> int:
