@@ -1,14 +1,16 @@
 """The launch for CPU tensors: the PTX that the GPU would get runs in the simulator."""
 
 import functools
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from fastimpl.environment import environment
 from fastimpl.runtime.compiler import Binary
-from fastimpl.runtime.signature import Role, Signature
+from fastimpl.runtime.packing import Layout
+from fastimpl.runtime.signature import Signature
+from fastimpl.tensor_map import TensorMap
 
 
 class SimulatedFunction:
@@ -17,7 +19,7 @@ class SimulatedFunction:
         self._binary = binary
         self._signature = signature
         self._registers = binary.registers if binary.log else None
-        self._roles: dict[tuple[type, ...], list[Role]] = {}
+        self._layouts: dict[tuple[type, ...], Layout] = {}
 
     def __call__(
         self,
@@ -27,21 +29,21 @@ class SimulatedFunction:
         shared_mem: int,
         buffers: Sequence[torch.Tensor],
     ) -> Any:
+        check = environment("FASTIMPL_SIM_CHECK") != "0"
+        function = _load(self._binary.ptx, self._binary.entry, self.name, self._registers, check)
         types = tuple(map(type, args))
-        roles = self._roles.get(types)
-        if roles is None:
-            roles = self._roles[types] = self._signature.roles(args)
-        values = []
-        for position, (role, arg) in enumerate(zip(roles, args, strict=True)):
-            tensor = arg.tensor if role is Role.TENSOR_MAP else arg
-            if isinstance(tensor, torch.Tensor) and not tensor.is_cpu:
-                raise ValueError(
-                    f"args[{position}] of {self._signature.name} is on {tensor.device}, not on cpu"
-                )
-            values.append(self._signature.convert(position, role, arg))
-        check = os.environ.get("FASTIMPL_SIM_CHECK") != "0"
-        function = _load(self._binary.ptx, self._binary.entry, self._signature.name, self._registers, check)
-        return function(tuple(grid), tuple(block), values, shared_mem=shared_mem, buffers=list(buffers))
+        layout = self._layouts.get(types)
+        if layout is None:
+            layout = self._layouts[types] = Layout(self._signature, args, function.offsets)
+        tensors = {position: args[position] for position in layout.tensors}
+        for position in layout.maps:
+            tensors[position] = args[position].tensor
+        for position, tensor in tensors.items():
+            if not tensor.is_cpu:
+                raise ValueError(f"args[{position}] of {self.name} is on {tensor.device}, not on cpu")
+        params = bytearray(function.param_bytes)
+        layout.write(params, args, -1, TensorMap.encode_for_simulator)
+        return function.launch(tuple(grid), tuple(block), bytes(params), tensors, shared_mem, buffers)
 
 
 @functools.lru_cache(maxsize=512)

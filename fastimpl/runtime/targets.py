@@ -1,11 +1,12 @@
 """What a launcher may know of the device that it launches on."""
 
 import functools
-import os
 import re
 from dataclasses import dataclass
 
 import torch
+
+from fastimpl.environment import environment
 
 ARCHS = ("sm_80", "sm_90a", "sm_100", "sm_120")
 """The architectures for which every portable kernel must compile without spills."""
@@ -29,15 +30,6 @@ class Target:
 
 
 _SIMULATED = {arch: Target(arch, _SIMULATED_SMS, simulated=True) for arch in _SIMULATED_ARCHS}
-
-
-def environment(name: str) -> str | None:
-    """`os.environ.get`, for each launch. That raises and catches twice if `name` is unset, which is slow."""
-    raw = getattr(os.environ, "_data", None) if os.supports_bytes_environ else None
-    if raw is None:
-        return os.environ.get(name)
-    value = raw.get(name.encode())
-    return None if value is None else value.decode(errors="replace")
 
 
 def target(device: torch.device | str) -> Target:

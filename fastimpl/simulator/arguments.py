@@ -11,15 +11,15 @@ from fastimpl.simulator.assembler import Kernel, Param
 from fastimpl.tensor_map import TensorMap
 
 
-def pack(kernel: Kernel, args: Sequence[Any]) -> tuple[bytes, dict[str, torch.Tensor]]:
-    """The parameter space, and the tensors among `args` by name."""
+def pack(kernel: Kernel, args: Sequence[Any]) -> tuple[bytes, dict[int, torch.Tensor]]:
+    """The parameter space, and the tensors among `args` by position."""
     name, params = kernel.name, kernel.params
     if len(args) != len(params):
         raise TypeError(f"{name} takes {len(params)} arguments, and was given {len(args)}")
     space, tensors = bytearray(kernel.param_bytes), {}
     for position, (arg, param) in enumerate(zip(args, params, strict=True)):
         if isinstance(arg, torch.Tensor | TensorMap):
-            tensors[f"args[{position}]"] = arg.tensor if isinstance(arg, TensorMap) else arg
+            tensors[position] = arg.tensor if isinstance(arg, TensorMap) else arg
         data = _bytes_of(arg, param)
         if data is None or len(data) != param.size:
             raise TypeError(
@@ -58,6 +58,8 @@ def region(name: str, tensor: torch.Tensor) -> tuple[int, int, int, int]:
         extent = size + sum(stride * (n - 1) for stride, n in axes)
     if tensor.storage_offset() * size + extent > tensor.untyped_storage().nbytes():
         raise ValueError(f"{name} reaches beyond its storage, which has been resized or freed")
+    if not axes:
+        return begin, begin + extent, extent, 0
     row = size
     while axes and axes[0][0] <= row:
         stride, n = axes.pop(0)

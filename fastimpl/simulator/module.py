@@ -6,9 +6,9 @@ import gc
 import hashlib
 import math
 import operator
-import os
 import pickle
 import re
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from fastimpl import cache
+from fastimpl.environment import environment
 from fastimpl.simulator import arguments, limits, native, waivers
 from fastimpl.simulator.assembler import Kernel, assemble
 from fastimpl.simulator.counters import COLUMNS, Counters
@@ -25,6 +26,8 @@ from fastimpl.simulator.layout import ModuleMemory
 from fastimpl.simulator.listing import Listing
 from fastimpl.simulator.parser import parse
 from fastimpl.simulator.syntax import Unit
+
+_MOST_CONFIGS = 32
 
 
 def load(ptx: str | bytes, check: bool = True, *, seed: int | None = None) -> "Module":
@@ -102,6 +105,8 @@ class Function:
         self._kernel, self._listing, self._memory = kernel, listing, memory
         self._registers, self._check, self._seed = registers, check, seed
         self._program = native.Program(kernel.code)
+        self._configs: dict[tuple[Any, ...], native.Config] = {}  # of recent launches that kept the limits
+        self.offsets, self.param_bytes = [param.offset for param in kernel.params], kernel.param_bytes
 
     @property
     def opcodes(self) -> frozenset[str]:
@@ -122,28 +127,53 @@ class Function:
         `args` are CPU tensors, NumPy scalars (`np.void` for a struct), `TensorMap`s, and None for a null
         pointer. The kernel may touch the elements of those tensors and of `buffers`, and nothing else.
         """
+        return self.launch(grid, block, *arguments.pack(self._kernel, args), shared_mem, buffers)
+
+    def launch(
+        self,
+        grid: Sequence[int],
+        block: Sequence[int],
+        params: bytes,
+        args: dict[int, torch.Tensor],
+        shared_mem: int,
+        buffers: Sequence[torch.Tensor],
+    ) -> Counters | None:
+        """The same, with the arguments at their `offsets` in `params`, and their tensors by position."""
         kernel, check = self._kernel, self._check
-        config = self._configure(_dim3(grid, "grid"), _dim3(block, "block"), operator.index(shared_mem))
-        params, tensors = arguments.pack(kernel, args)
-        tensors |= {f"buffers[{position}]": tensor for position, tensor in enumerate(buffers)}
-        tensors |= {f"{v.name} (PTX line {v.line})": t for v, t in self._memory.tensors.items()}
-        bounds = [arguments.region(*named) for named in tensors.items()]
-        regions = np.array(bounds, np.uint64)
+        config = self._config(_dim3(grid, "grid"), _dim3(block, "block"), operator.index(shared_mem))
+        tensors = {f"args[{position}]": args[position] for position in sorted(args)}
+        for position, tensor in enumerate(buffers):
+            tensors[f"buffers[{position}]"] = tensor
+        for variable, tensor in self._memory.tensors.items():
+            tensors[f"{variable.name} (PTX line {variable.line})"] = tensor
+        regions, elements = array("Q"), 0
+        for name, tensor in tensors.items():
+            regions.extend(arguments.region(name, tensor))
+            elements += tensor.numel()
         config.params, config.param_bytes = params, len(params)
-        config.regions, config.region_count = regions.ctypes.data, len(regions)
-        config.max_steps = _setting("FASTIMPL_SIM_MAX_STEPS") or limits.max_steps(
-            sum(tensor.numel() for tensor in tensors.values()), math.prod(grid)
-        )
+        config.regions, config.region_count = regions.buffer_info()[0], len(tensors)
+        config.max_steps = _setting("FASTIMPL_SIM_MAX_STEPS") or limits.max_steps(elements, math.prod(grid))
         if not check:
             self._run(config, tensors, ())
             return None
         counts = np.zeros((len(kernel.code.instructions), len(COLUMNS)), np.uint64)
         config.counts = counts.ctypes.data
-        config.free_memory = limits.memory_for_checks(sum(end - begin for begin, end, *_ in bounds))
+        config.free_memory = limits.memory_for_checks(sum(regions[1::4]) - sum(regions[::4]))
         self._run(config, tensors, waivers.in_force())
         return Counters(counts, lambda instruction: self._listing().line_and_opcode(instruction))
 
-    def _configure(self, grid: limits.Dim3, block: limits.Dim3, shared_mem: int) -> native.Config:
+    def _config(self, grid: limits.Dim3, block: limits.Dim3, shared_mem: int) -> native.Config:
+        seed = self._seed if self._seed is not None else _setting("FASTIMPL_SIM_SEED")
+        key = grid, block, shared_mem, seed
+        if (config := self._configs.get(key)) is None:
+            if len(self._configs) >= _MOST_CONFIGS:
+                self._configs.clear()
+            config = self._configs[key] = self._configure(*key)
+        return native.Config.from_buffer_copy(config)
+
+    def _configure(
+        self, grid: limits.Dim3, block: limits.Dim3, shared_mem: int, seed: int | None
+    ) -> native.Config:
         kernel = self._kernel
         if (cluster := math.prod(kernel.directives.get("reqnctapercluster", ()))) > 1:
             raise CannotSimulate(
@@ -153,7 +183,6 @@ class Function:
         registers = limits.registers_per_thread(kernel, math.prod(block), self._registers)
         if problem := limits.broken_limit(kernel, grid, block, shared_mem, registers):
             raise KernelFault(f"{self.name}: launch limit: {problem}", "launch limit")
-        seed = self._seed if self._seed is not None else _setting("FASTIMPL_SIM_SEED")
         return native.Config(
             grid=grid,
             block=block,
@@ -192,14 +221,14 @@ def _no_garbage_collection() -> Iterator[None]:
 
 
 def _dim3(sizes: Sequence[int], what: str) -> limits.Dim3:
-    if not isinstance(sizes, Sequence) or not 1 <= len(sizes) <= 3:
+    if not isinstance(sizes, (tuple, Sequence)) or not 1 <= len(sizes) <= 3:
         raise TypeError(f"the {what} must be a tuple of one to three integers, not {sizes!r}")
     x, y, z = (*map(operator.index, sizes), 1, 1)[:3]
     return x, y, z
 
 
 def _setting(name: str) -> int | None:
-    text = os.environ.get(name)
+    text = environment(name)
     if text and not re.fullmatch(r"[0-9]{1,19}", text):
         raise ValueError(f"{name} must be a whole number, not {text!r}")
     return int(text) if text else None

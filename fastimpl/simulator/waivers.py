@@ -14,6 +14,7 @@ import threading
 from collections.abc import Hashable, Iterator, Sequence
 from pathlib import PurePath
 
+from fastimpl.environment import environment
 from fastimpl.simulator.errors import HAZARD_KINDS
 
 VARIABLE = "FASTIMPL_SIM_WAIVE"
@@ -84,7 +85,7 @@ def waived_hazards() -> list[WaivedHazard]:
 
 
 def in_force() -> tuple[Waiver, ...]:
-    return _parse(os.environ.get(VARIABLE) or "[]")
+    return _parse(environment(VARIABLE) or "[]")
 
 
 def record(hazard: WaivedHazard, places: Hashable) -> None:

@@ -11,7 +11,7 @@ import refimpl
 from conformance.contract import CLAUSES
 
 ROOT = Path(__file__).parents[2]
-BELOW_THE_LAYERS = ("kernels", "runtime", "simulator", "cache.py", "tensor_map.py")
+BELOW_THE_LAYERS = ("kernels", "runtime", "simulator", "cache.py", "environment.py", "tensor_map.py")
 
 # What one package has and the other lacks: a whole file, or a class in a file that both have.
 ONLY_IN = {

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from fastimpl.environment import environment
 from fastimpl.kernels import tuning
 from fastimpl.kernels.gemm.problem import Problem
 from fastimpl.runtime import Kernel
-from fastimpl.runtime.targets import environment
 from fastimpl.tensor_map import TensorMap
 
 MapShape = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]

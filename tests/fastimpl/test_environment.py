@@ -1,4 +1,4 @@
-from fastimpl.runtime.targets import environment
+from fastimpl.environment import environment
 
 
 def test_the_shortcut_follows_os_environ(monkeypatch):
