@@ -35,8 +35,8 @@ def run_case(case: Case, subject: Subject, device: Device) -> Record:
     try:
         if beyond_upstream(case) and "quantizers" not in subject.claims:
             raise Unsupported("the case is only for subjects that claim quantizers")
+        device.activate()
         if case.fp8 or case.nested:
-            device.activate()
             require_recipe(subject, RECIPES[case.recipe if case.fp8 else IGNORED_RECIPE])
         if case.ranks:
             ranks.judge_case(case, subject, device, log)
@@ -49,8 +49,7 @@ def run_case(case: Case, subject: Subject, device: Device) -> Record:
     except Unsupported as error:
         _end_early(record, log, subject, "unsupported", str(error)[:2000])
     except Raised as error:
-        outcome: Outcome = "skipped" if error.beyond_the_simulator and not subject.ours else "error"
-        _end_early(record, log, subject, outcome, str(error)[:2000] + _origin(error))
+        _end_early(record, log, subject, error.outcome, str(error)[:2000] + _origin(error))
     except RankFailure as failure:
         _end_early(record, log, subject, failure.outcome, str(failure)[:40_000])
     log.fill(record)
@@ -67,10 +66,9 @@ def new_judge(case: Case, subject: Subject, device: Device, log: FindingLog) -> 
 
 
 def judge_case(judge: Judge, device: Device) -> None:
-    """Takes the case's steps and its check, with the device and torch's settings in place."""
+    """Takes the case's steps and its check, with torch's settings in place. The device is active."""
     case, subject = judge.case, judge.subject
     require_sizes(subject, [*(rows * case.repeat for rows in case.m_splits), *case.widths])
-    device.activate()
     with capacity.room(case, device), streams.surroundings(case, device), torch_settings(subject), judge:
         try:
             judge.take_steps()
@@ -82,6 +80,8 @@ def judge_case(judge: Judge, device: Device) -> None:
 def _end_early(record: Record, log: FindingLog, subject: Subject, outcome: Outcome, message: str) -> None:
     """Our own subjects may lack nothing."""
     record.message = message
+    if outcome == "skipped" and subject.ours:
+        outcome = "error"
     if not log.findings:
         record.outcome = outcome
     if outcome == "error" or (outcome == "unsupported" and subject.ours):

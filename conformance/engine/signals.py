@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from conformance.runs.records import Target
+from conformance.runs.records import Outcome, Target
 
 # What every subject builds on. An exception that these raise is never the subject's own word.
 PLATFORM = frozenset({"torch", "triton", "numpy", "cupy", *sys.stdlib_module_names})
@@ -25,9 +25,9 @@ class Raised(Exception):
     """The subject raised the exception that is this one's cause."""
 
     @property
-    def beyond_the_simulator(self) -> bool:
-        simulator = sys.modules.get("fastimpl.simulator")
-        return simulator is not None and isinstance(self.__cause__, simulator.CannotSimulate)
+    def outcome(self) -> Outcome:
+        """What the simulator lacks says nothing about the subject."""
+        return "skipped" if _is_the_simulators(self.__cause__, "CannotSimulate") else "error"
 
 
 class Malformed(Exception):
@@ -57,9 +57,13 @@ def blame_subject() -> Iterator[None]:
 
 def is_device_fault(error: BaseException) -> bool:
     """Whether a GPU or the simulator reported it. That is never a refusal."""
-    simulator = sys.modules.get("fastimpl.simulator")
-    kinds = (torch.AcceleratorError, torch.OutOfMemoryError, *([simulator.KernelFault] if simulator else []))
-    return isinstance(error, kinds)
+    on_a_gpu = isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError)
+    return on_a_gpu or _is_the_simulators(error, "KernelFault")
+
+
+def _is_the_simulators(error: BaseException | None, kind: str) -> bool:
+    """Only a subject imports the simulator."""
+    return isinstance(error, getattr(sys.modules.get("fastimpl.simulator"), kind, ()))
 
 
 def raised_by_subject(error: BaseException) -> bool:

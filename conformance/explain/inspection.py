@@ -43,6 +43,7 @@ class Inspection(FindingLog):
         self.error: Exception | None = None
 
     def run(self, case: Case, subject: Subject, device: Device) -> "Inspection":
+        device.activate()
         self.judge = new_judge(case, subject, device, self)
         try:
             judge_case(self.judge, device)

@@ -10,7 +10,7 @@ from types import ModuleType
 
 from conformance.errors import UsageError
 from conformance.subjects import planting
-from conformance.subjects.subject import Subject, from_module
+from conformance.subjects.subject import UPSTREAM_ENVIRONMENT, Subject, from_module
 
 BUILT_IN = {
     "transformer_engine": "transformer_engine.pytorch",
@@ -28,8 +28,8 @@ def load(name: str) -> Subject:
     """`name` is a built-in subject, an importable module, the path of a .py file, or a planted entry."""
     if name.startswith(("fault:", "variant:")):
         return planting.load(name)
-    if name == "transformer_engine":  # without this, it ignores `single_grouped_weight`
-        os.environ.setdefault("NVTE_GROUPED_LINEAR_SINGLE_PARAM", "1")
+    if name == "transformer_engine":
+        os.environ.update(UPSTREAM_ENVIRONMENT | os.environ)
     try:
         module = _from_file(Path(name)) if name.endswith(".py") else _from_name(BUILT_IN.get(name, name))
     except UsageError:

@@ -14,6 +14,8 @@ CLAIMS = ("deterministic", "batch_invariant", "shared_placeholder", "quantizers"
 # Transformer Engine asks cuBLAS for TF32 in every fp32 GEMM, and its unfused attention has 16-bit scores.
 # It cannot declare that itself.
 DECLARED_FOR = {"transformer_engine.pytorch": {"tf32": True, "narrow_scores": True}}
+# Without this, Transformer Engine ignores `single_grouped_weight`.
+UPSTREAM_ENVIRONMENT = {"NVTE_GROUPED_LINEAR_SINGLE_PARAM": "1"}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,7 +29,7 @@ GRACE = 5.0
 
 
 class RankFailure(Exception):
-    """A rank raised ("error", or "unsupported"), died ("crash") or hung ("timeout")."""
+    """A rank raised ("error", "unsupported" or "skipped"), died ("crash") or hung ("timeout")."""
 
     def __init__(self, outcome: Outcome, message: str) -> None:
         super().__init__(message)
@@ -59,7 +59,7 @@ class Pool:
             self._form_group(size, "nccl" if gpu else "gloo")
             return self._call(size, function, args, timeout)
         except RankFailure as failure:
-            if failure.outcome == "error":
+            if failure.outcome in ("error", "skipped"):
                 # The ranks may have made different collectives, and a CUDA error outlasts its case.
                 self._group = None
                 if gpu:
@@ -117,7 +117,8 @@ class Pool:
                     failures[number] = outcome, f"rank {number}: {results[number]}"
                     deadline = min(deadline, time.monotonic() + GRACE)
         if failures:
-            first = failures[min(failures)]
+            # One rank's skip must not hide what went wrong on another.
+            first = failures[min(failures, key=lambda number: (failures[number][0] == "skipped", number))]
             raise self._abandon(*first) if waiting else RankFailure(*first)
         if waiting:
             for rank in waiting.values():

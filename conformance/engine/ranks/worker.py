@@ -33,7 +33,7 @@ def run_job(
         return "unsupported", str(refusal).removeprefix("NotImplementedError: ") or "NotImplementedError"
     except Raised as error:
         frames = traceback.format_tb((error.__cause__ or error).__traceback__, limit=-4)
-        return "error", f"{error}\n{''.join(frames)}".rstrip()
+        return error.outcome, f"{error}\n{''.join(frames)}".rstrip()
 
 
 def _adopt(environment: dict[str, str]) -> None:

@@ -13,16 +13,16 @@ from pathlib import Path
 from types import CodeType, ModuleType
 
 from conformance.errors import UsageError
+from conformance.subjects.subject import UPSTREAM_ENVIRONMENT
 
 from . import extension
 
 PACKAGE = "transformer_engine"
 PYTORCH = f"{PACKAGE}.pytorch"
 
-ENVIRONMENT = {
+ENVIRONMENT = UPSTREAM_ENVIRONMENT | {
     "NVTE_PROJECT_BUILDING": "1",  # Do not load the shared libraries.
     "NVTE_RELEASE_BUILD": "0",
-    "NVTE_GROUPED_LINEAR_SINGLE_PARAM": "1",  # Without it, single_grouped_weight is ignored.
     "NVTE_FLASH_ATTN": "0",  # Only the unfused back end is written in Python.
     "NVTE_FUSED_ATTN": "0",
     "NVTE_MASKED_SOFTMAX_FUSION": "0",

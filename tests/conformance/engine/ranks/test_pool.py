@@ -12,6 +12,7 @@ import torch.distributed as dist
 from conformance.engine.ranks import pool
 from conformance.engine.ranks.pool import POOL, RankFailure
 from conformance.errors import UsageError
+from fastimpl.simulator import CannotSimulate
 
 
 def sum_of_ranks():
@@ -32,6 +33,12 @@ def raise_on_rank_1():
     if dist.get_rank() == 1:
         raise KeyError("the cause")
     dist.barrier()
+
+
+def beyond_the_simulator(other_error):
+    if other_error and dist.get_rank() == 1:
+        raise KeyError("the cause")
+    raise CannotSimulate("no such instruction")
 
 
 def die_on_rank_1():
@@ -67,6 +74,13 @@ def test_processes_and_groups_are_reused():
     assert POOL.run(1, sum_of_ranks) == [1]
     assert POOL.run(2, sum_of_ranks) == [3, 3]
     assert POOL.pids == pids
+
+
+@pytest.mark.parametrize(("other_error", "outcome"), [(False, "skipped"), (True, "error")])
+def test_what_the_simulator_lacks_is_a_skip_and_hides_no_error(other_error, outcome):
+    with pytest.raises(RankFailure) as raised:
+        POOL.run(2, beyond_the_simulator, other_error)
+    assert raised.value.outcome == outcome
 
 
 def test_ranks_follow_the_environment(monkeypatch):
