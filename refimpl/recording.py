@@ -28,12 +28,13 @@ class Recording:
 
     entries: list[Intermediate] = field(default_factory=list)
     calls: int = 0
+    containing: str = ""
 
     def __iter__(self) -> Iterator[Intermediate]:
         return iter(self.entries)
 
     def __contains__(self, name: str) -> bool:
-        return bool(self.values(name))
+        return any(entry.name == name for entry in self.entries)
 
     def __getitem__(self, name: str) -> Tensor:
         """The latest value of that name."""
@@ -53,12 +54,13 @@ _open: list[Recording] = []
 
 
 @contextmanager
-def record() -> Iterator[Recording]:
+def record(containing: str = "") -> Iterator[Recording]:
     """Record the forward calls made inside the block, and their backward passes whenever those run.
 
-    The gradient of `name` is recorded as `name.grad`. Recording changes no result.
+    The gradient of `name` is recorded as `name.grad`. Recording changes no result. With `containing`, only
+    the values whose names contain that text are kept.
     """
-    recording = Recording()
+    recording = Recording(containing=containing)
     _open.append(recording)
     try:
         yield recording
@@ -81,7 +83,7 @@ class Note:
         return cls(layer, tuple((recording, recording.calls - 1) for recording in _open))
 
     def __call__(self, name: str, value: Tensor) -> Tensor:
-        if not self.targets:
+        if not self.targets or not any(one.containing in self.prefix + name for one, _ in self.targets):
             return value
         self.keep("forward", name, value)
         if value.requires_grad and torch.is_grad_enabled():
@@ -94,8 +96,9 @@ class Note:
         if value is None:
             return
         for recording, call in self.targets:
-            entry = Intermediate(self.layer, call, phase, self.prefix + name, value.detach().clone())
-            recording.entries.append(entry)
+            if recording.containing in self.prefix + name:
+                copy = (value.detach() if value.requires_grad else value).clone()
+                recording.entries.append(Intermediate(self.layer, call, phase, self.prefix + name, copy))
 
     def within(self, stage: str) -> "Note":
         return Note(self.layer, self.targets, f"{self.prefix}{stage}.")

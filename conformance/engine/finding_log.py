@@ -69,9 +69,9 @@ class FindingLog:
         """Adds a result to the digest. NaNs are all alike, and so are the two zeros."""
         if self._digest is None:
             return
-        canonical = observed.cpu().numpy() + 0.0
-        canonical[np.isnan(canonical)] = np.nan
-        self._digest.update(canonical.tobytes())
+        canonical = np.add(observed.cpu().numpy(), 0.0, order="C").ravel()
+        np.putmask(canonical, np.isnan(canonical), np.nan)
+        self._digest.update(canonical.data)
 
     def fill(self, record: Record) -> None:
         findings = list(self.findings.values())

@@ -1,7 +1,11 @@
 """Facts about floating-point formats, computed on float64 tensors."""
 
+import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,29 +17,69 @@ SMALLEST_NORMAL = 2.0**-126  # of fp32 and bf16; kernels may flush what lies bel
 _EXPONENT_BITS = 0x7FF << 52
 _LEADING_ONE = 1 << 52
 
+Array = Any  # a tensor, or inside `by_numpy` perhaps NumPy's view of one
 
-def ulp(values: Tensor, dtype: torch.dtype) -> Tensor:
+
+def library(values: Array) -> Any:
+    return torch if isinstance(values, Tensor) else np
+
+
+def by_numpy(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives `function` NumPy's views of its tensors if the first is on the CPU, and returns tensors again.
+
+    On a case's small tensors, an operation of torch's costs three times as much. `function` may use only what
+    both libraries have, and what IEEE 754 defines, so that both give the same bits.
+    """
+    quietly = np.errstate(all="ignore")(function)
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        first = arguments[0]
+        if type(first) is not Tensor or not (first.is_cpu and first.ndim) or first.requires_grad:
+            return function(*arguments)
+        result = quietly(*[one.numpy() if type(one) is Tensor else one for one in arguments])
+        return tuple(map(_to_torch, result)) if type(result) is tuple else _to_torch(result)
+
+    return call
+
+
+def _to_torch(value: Any) -> Any:
+    return torch.from_numpy(value) if type(value) is np.ndarray else value
+
+
+@by_numpy
+def ulp(values: Array, dtype: torch.dtype) -> Array:
     """The spacing of `dtype` at each value."""
-    info = torch.finfo(dtype)
-    power = (values.view(torch.int64) & _EXPONENT_BITS).view(torch.float64)
-    return power.clamp_(info.tiny, 2.0**1000).mul_(info.eps)
+    xp, info = library(values), torch.finfo(dtype)
+    power = (values.view(xp.int64) & _EXPONENT_BITS).view(xp.float64).clip(info.tiny, 2.0**1000)
+    power *= info.eps
+    return power
 
 
-def rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
+@by_numpy
+def rounded(values: Array, dtype: torch.dtype) -> Array:
     """Rounds once, to nearest even. torch's own cast to 16 bits goes through fp32 and rounds twice."""
+    xp = library(values)
     if dtype == torch.float64:
         return values
-    if dtype != torch.float32:
-        spacing = ulp(values, dtype)
-        values = (values / spacing).round_().mul_(spacing)
-    return values.to(dtype).double()
+    if dtype == torch.float32:
+        return xp.asarray(xp.asarray(values, dtype=xp.float32), dtype=xp.float64)
+    spacing = ulp(values, dtype)
+    values = (values / spacing).round()
+    values *= spacing
+    headroom = 2.0 ** (1024 - math.frexp(torch.finfo(dtype).max)[1])
+    values *= headroom  # what is too large for `dtype` overflows
+    values *= 1 / headroom
+    return values
 
 
-def grid(values: Tensor) -> float:
+@by_numpy
+def grid(values: Array) -> float:
     """The largest power of two that divides every finite value."""
-    if not values.numel():
+    if 0 in values.shape:
         return math.inf
-    pattern = values.view(torch.int64)
+    xp = library(values)
+    pattern = values.view(xp.int64)
     digits = pattern | _LEADING_ONE
-    lowest = (digits & -digits) * (pattern & _EXPONENT_BITS).view(torch.float64)
-    return float(lowest.masked_fill_(values == 0, math.inf).min()) / _LEADING_ONE
+    lowest = (digits & -digits) * (pattern & _EXPONENT_BITS).view(xp.float64)
+    return float(xp.where(values == 0, math.inf, lowest).min()) / _LEADING_ONE

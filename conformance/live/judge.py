@@ -1,8 +1,7 @@
 """Judges an observation. The reference gives the exact results, and the bounds say what is rounding."""
 
 import contextvars
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 import psutil
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 import refimpl
 from conformance.engine.bounds.balls import Sum
@@ -18,6 +16,7 @@ from conformance.engine.bounds.call import CallBounds
 from conformance.engine.bounds.fp8 import Fp8Ambiguity, Quantization
 from conformance.engine.bounds.setting import Setting
 from conformance.engine.drive.construction import build
+from conformance.engine.drive.settings import apart_from_subject
 from conformance.engine.finding_log import FindingLog
 from conformance.engine.floats import DTYPES
 from conformance.engine.judge.expectation import Accumulation, Expectation
@@ -41,28 +40,10 @@ class Judgement:
     resolution: dict[str, float] = field(default_factory=dict)
 
 
-@contextmanager
-def apart() -> Iterator[None]:
-    """Out of reach of the training step's autocast, checkpoints and dispatch modes."""
-    with (
-        _disable_current_modes(),
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor),
-        torch.autograd.set_detect_anomaly(False),
-    ):
-        if torch.is_autocast_enabled("cuda"):
-            with torch.autocast("cuda", enabled=False):
-                yield
-        else:
-            yield
-
-
 def judge(observation: Observation) -> Judgement:
     """Raises `UnsupportedLayer` if there is no room for the reference."""
     context = observation.context
-    with apart():
+    with apart_from_subject(), torch.no_grad():
         # An empty context hides the step's own FP8 region and checkpoint from the reference.
         judgement = contextvars.Context().run(_judge_values, observation)
     judgement.findings += [
@@ -208,7 +189,7 @@ class _Comparison:
         )
         setting.constants = {name: values.double() for name, values in operands.constants.items()}
         setting.narrow_scores = context.narrow_scores
-        with refimpl.record() if context.fp8 else nullcontext() as recording:
+        with refimpl.record("quantized") if context.fp8 else nullcontext() as recording:
             exact = operands.reference(torch.float64)
         if context.fp8:
             setting.fp8 = Quantization(context.fp8, recording, Fp8Ambiguity())

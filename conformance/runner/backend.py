@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from conformance import cases, devices, subjects
+from conformance.cases.case import read_id
 from conformance.engine import run_case
 from conformance.runner.probe import Description
 from conformance.runner.smoke import require_kernels
@@ -80,8 +81,7 @@ class LoadedSubject:
 
     def run(self, case_id: str, device_name: str) -> tuple[Record, bool]:
         """Returns the record, and whether this process is fit for another case."""
-        case, device = cases.parse(case_id), devices.parse_device(device_name)
-        device.activate()
+        case, device = read_id(case_id), devices.parse_device(device_name)
         record = run_case(case, self._subject, device)
         if record.outcome == "unsupported":
             record.checked = self._clauses_of(case, device) if self._trace_clauses else {}

@@ -41,3 +41,11 @@ def test_calls_are_told_apart_and_backward_may_come_later():
     assert_same(recording.values("output", second), [y])
     with pytest.raises(KeyError, match="product"):
         recording["ln_out"]
+
+
+def test_only_the_names_that_contain_a_text_are_kept():
+    layer = refimpl.Linear(4, 4)
+    with refimpl.record("prod") as few, refimpl.record() as everything:
+        layer(torch.ones(2, 4)).sum().backward()
+    assert few.names() == ["gemm.product", "gemm.product.grad"]
+    assert {"input", "gemm.product", "output.grad"} < set(everything.names())

@@ -15,7 +15,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from conformance.engine.floats import SMALLEST_NORMAL, U32, grid, rounded, ulp
+from conformance.engine.floats import SMALLEST_NORMAL, U32, Array, by_numpy, grid, library, rounded, ulp
 
 # The relative error allowed to one fp32 operation. It is twice the unit roundoff because tensor cores
 # truncate: K products cost at most 1.4 K unit roundoffs on Ampere, and fewer on Hopper.
@@ -36,6 +36,27 @@ def _times_square(var: Tensor, factor: Tensor) -> Tensor:
 
 def _with_rounding(var: Tensor, values: Tensor, dtype: torch.dtype, count: int = 1) -> Tensor:
     return plus(var, ulp(values, dtype).square_().mul_(count / 12)) if WITH_VARIANCE.get() else var
+
+
+@by_numpy
+def _radius_if_rounded(mid: Array, rad: Array, dtype: torch.dtype) -> Array:
+    maximum = library(mid).maximum
+    return maximum(rad, maximum(rounded(mid + rad, dtype) - mid, mid - rounded(mid - rad, dtype)))
+
+
+@by_numpy
+def _moves_if_rounded(mid: Array, error: Array, below: Array, above: Array, dtype: torch.dtype) -> Array:
+    """A sum's `below` and `above`, after one more rounding."""
+    maximum, low, high = library(mid).maximum, mid - error, mid + error
+    return maximum(below, low - rounded(low - below, dtype)), maximum(
+        above, rounded(high + above, dtype) - high
+    )
+
+
+@by_numpy
+def _slip(magnitude: Array, steps: Array, grid: float) -> Array:
+    slip = steps * (STEP * magnitude + SMALLEST_NORMAL)
+    return library(slip).where(magnitude < grid / U32, 0.0, slip) if grid >= SMALLEST_NORMAL else slip
 
 
 class _Tensors:
@@ -126,9 +147,7 @@ class Ball(_Tensors):
         """The value as it is, or rounded to `dtype`: either is permitted."""
         if dtype == torch.float32:
             return self
-        above = rounded(self.mid + self.rad, dtype) - self.mid
-        below = self.mid - rounded(self.mid - self.rad, dtype)
-        rad = torch.maximum(self.rad, torch.maximum(above, below))
+        rad = _radius_if_rounded(self.mid, self.rad, dtype)
         return Ball(self.mid, rad, _with_rounding(self.var, self.mid, dtype))
 
     def maybe_tf32(self) -> "Ball":
@@ -196,20 +215,17 @@ class Sum(_Tensors):
     @cached_property
     def error(self) -> Tensor:
         """The bound on the accumulator's error. It is 0 where fp32 holds every partial sum exactly."""
-        slip = self.steps * (STEP * self.magnitude + SMALLEST_NORMAL)
-        if self.grid >= SMALLEST_NORMAL:
-            slip.masked_fill_(self.magnitude < self.grid / U32, 0)
-        return plus(self.rad, slip)
+        return plus(self.rad, _slip(self.magnitude, self.steps, self.grid))
 
     def maybe_rounded(self, dtype: torch.dtype) -> "Sum":
         """The sum so far may be rounded to `dtype` before it goes on."""
         if dtype == torch.float32:
             return self
-        error = self.error
-        low, high = self.mid - error, self.mid + error
-        below = torch.maximum(self.below, low - rounded(low - self.below, dtype))
-        above = torch.maximum(self.above, rounded(plus(high, self.above), dtype) - high)
-        return replace(self, var=_with_rounding(self.var, self.mid, dtype), below=below, above=above)
+        below, above = _moves_if_rounded(self.mid, self.error, self.below, self.above, dtype)
+        var = _with_rounding(self.var, self.mid, dtype)
+        total = Sum(self.mid, self.rad, var, self.magnitude, self.steps, below, above, self.grid)
+        vars(total)["error"] = self.error
+        return total
 
     def with_partial_roundings(self, count: int, dtype: torch.dtype) -> "Sum":
         """`count` partial sums, in an order that is not known, may be rounded to `dtype`."""

@@ -5,8 +5,9 @@ that has several. The other roundings that the contract permits are the `maybe_r
 """
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
@@ -16,8 +17,8 @@ from conformance.engine.bounds.stages import BOUNDS
 from conformance.layers.description import Layer
 
 # Many cases differ only in their bookkeeping, so the bounds of the latest small calls are kept.
-MOST_KEPT, MOST_KEPT_ELEMENTS = 24, 2**15
-_kept: OrderedDict[Hashable, "CallBounds"] = OrderedDict()
+MOST_KEPT, MOST_KEPT_ELEMENTS = 48, 2**15
+_kept: OrderedDict[Hashable, Any] = OrderedDict()
 
 
 def bounds_of(layer: Layer, setting: Setting, inputs: dict[str, Tensor]) -> "CallBounds":
@@ -27,9 +28,18 @@ def bounds_of(layer: Layer, setting: Setting, inputs: dict[str, Tensor]) -> "Cal
     if setting.fp8 or elements > MOST_KEPT_ELEMENTS or not all(x.is_cpu for x in tensors.values()):
         return CallBounds(layer, setting, inputs)
     facts = layer.stages, layer.outputs, replace(setting, wholes={}, constants={}), WITH_VARIANCE.get()
-    key = repr(facts), _bytes(tensors)
+    return _remembered((repr(facts), _bytes(tensors)), lambda: CallBounds(layer, setting, inputs))
+
+
+def gradients_of(bounds: "CallBounds", grad_outputs: dict[str, Tensor]) -> dict[str, Sum]:
+    if bounds not in _kept.values():
+        return bounds.gradients(grad_outputs)
+    return _remembered((bounds, _bytes(grad_outputs)), lambda: bounds.gradients(grad_outputs))
+
+
+def _remembered(key: Hashable, make: Callable[[], Any]) -> Any:
     if key not in _kept:
-        _kept[key] = CallBounds(layer, setting, inputs, keeps=True)
+        _kept[key] = make()
     _kept.move_to_end(key)
     if len(_kept) > MOST_KEPT:
         _kept.popitem(last=False)
@@ -43,11 +53,8 @@ def _bytes(tensors: dict[str, Tensor]) -> Hashable:
 class CallBounds:
     """Every tensor is in float64, and has the shape that the description gives it."""
 
-    def __init__(
-        self, layer: Layer, setting: Setting, inputs: dict[str, Tensor], keeps: bool = False
-    ) -> None:
-        self.layer, self.dtype, self.keeps = layer, setting.dtype, keeps
-        self._latest: tuple[Hashable, dict[str, Sum]] | None = None
+    def __init__(self, layer: Layer, setting: Setting, inputs: dict[str, Tensor]) -> None:
+        self.layer, self.dtype = layer, setting.dtype
         self.operands = operands = {name: Ball.exact(values) for name, values in inputs.items()}
         read = {name for stage in layer.stages for name in stage.inputs}
         self.stages = {}
@@ -60,14 +67,6 @@ class CallBounds:
 
     def gradients(self, grad_outputs: dict[str, Tensor]) -> dict[str, Sum]:
         """Of each input, and of each whole that is applied."""
-        if not self.keeps:
-            return self._backward(grad_outputs)
-        key = _bytes(grad_outputs)
-        if self._latest is None or self._latest[0] != key:
-            self._latest = key, self._backward(grad_outputs)
-        return self._latest[1]
-
-    def _backward(self, grad_outputs: dict[str, Tensor]) -> dict[str, Sum]:
         terms: dict[str, list[Ball | Sum]] = defaultdict(list)
         for stage in reversed(self.layer.stages):
             given = Ball.exact(grad_outputs[stage.output]) if stage.output in grad_outputs else None

@@ -14,7 +14,9 @@ from conformance.engine.inputs.data import Data
 class _ReferenceLowering(Lowering):
     def call(self, call: Call, inputs: list[str], splits: str = "") -> None:
         """The bounds need the quantized operands."""
-        with self.under(f"layers.record() as {variable('recording', call)}" if self.case.fp8 else ""):
+        with self.under(
+            f"layers.record('quantized') as {variable('recording', call)}" if self.case.fp8 else ""
+        ):
             super().call(call, inputs, splits)
 
     def grad_outputs(self, call: Call) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 import torch.utils.deterministic
 from torch import backends
 from torch.overrides import _get_current_function_mode_stack
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
 from conformance.subjects import Subject
 
@@ -86,15 +86,25 @@ def torch_settings(subject: Subject) -> Iterator[None]:
             yield
 
 
-@contextmanager
-def apart_from_subject(device: str) -> Iterator[None]:
-    """For the reference's steps. The subject's autocast may stay open, and it may have left more behind."""
-    kind = torch.device(device).type
-    plain = torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
-    with plain, torch.inference_mode(False), torch.enable_grad(), _module_hooks_restored():
-        for table in _MODULE_HOOKS:
-            table.clear()
-        yield
+def apart_from_subject() -> ExitStack:
+    """Lifts what a subject or a training step has put round the reference. Gradients are enabled inside."""
+    with ExitStack() as lifted:
+        if torch._C._len_torch_dispatch_stack():
+            lifted.enter_context(_disable_current_modes())
+        if torch.is_inference_mode_enabled() or not torch.is_grad_enabled():
+            lifted.enter_context(torch.inference_mode(False))
+            lifted.enter_context(torch.enable_grad())
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            lifted.enter_context(torch.autocast(kind, enabled=False))
+        if torch._C._autograd._top_saved_tensors_default_hooks(True):
+            lifted.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x))
+        if torch.is_anomaly_enabled():
+            lifted.enter_context(torch.autograd.set_detect_anomaly(False))
+        if any(_MODULE_HOOKS):
+            lifted.enter_context(_module_hooks_restored())
+            for table in _MODULE_HOOKS:
+                table.clear()
+        return lifted.pop_all()
 
 
 @contextmanager

@@ -7,20 +7,33 @@ does not serve: its bits depend on the processor.
 import functools
 import hashlib
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 Shape = tuple[int, ...]
-MOST_REMEMBERED = 2**18  # bytes
+MOST_REMEMBERED = 2**15  # elements
 
 
-def _digest(key: str, size: int) -> bytes:
-    return hashlib.shake_128(key.encode()).digest(size)
+def _words(key: str, shape: Shape) -> np.ndarray:
+    digest = hashlib.shake_128(key.encode()).digest(4 * math.prod(shape))
+    return np.frombuffer(digest, dtype="<u4").reshape(shape)
 
 
-_remembered = functools.lru_cache(maxsize=128)(_digest)  # most cases have the same seed and sizes
+def _integers(key: str, shape: Shape, low: int, high: int) -> np.ndarray:
+    return (_words(key, shape).astype(np.int64) % (high - low + 1) + low).astype(np.float64)
+
+
+def _normal(key: str, shape: Shape) -> np.ndarray:
+    total = _words(key, (4, *shape)).sum(axis=0, dtype=np.int64) - 2**33
+    return total.astype(np.float64) * (math.sqrt(3) / 2**32)
+
+
+@functools.lru_cache(maxsize=256)  # most cases have the same seed and sizes
+def _remembered(draw: Callable[..., np.ndarray], *arguments: object) -> np.ndarray:
+    return draw(*arguments)
 
 
 class Stream:
@@ -28,21 +41,20 @@ class Stream:
         self._key = key
         self._draws = 0
 
-    def _words(self, shape: Shape) -> np.ndarray:
+    def _next(self, draw: Callable[..., np.ndarray], shape: Shape, *more: int) -> np.ndarray:
         self._draws += 1
-        size = 4 * math.prod(shape)
-        digest = (_remembered if size <= MOST_REMEMBERED else _digest)(f"{self._key}/{self._draws}", size)
-        return np.frombuffer(digest, dtype="<u4").reshape(shape)
+        arguments = f"{self._key}/{self._draws}", tuple(shape), *more
+        return (
+            _remembered(draw, *arguments).copy() if math.prod(shape) <= MOST_REMEMBERED else draw(*arguments)
+        )
 
     def integers(self, shape: Shape, low: int, high: int) -> Tensor:
         """Whole numbers from `low` to `high`, both included, as float64."""
-        values = self._words(shape).astype(np.int64) % (high - low + 1) + low
-        return torch.from_numpy(values.astype(np.float64))
+        return torch.from_numpy(self._next(_integers, shape, low, high))
 
     def normal(self, shape: Shape) -> Tensor:
         """Close to a standard normal: the sum of four uniform values."""
-        total = self._words((4, *shape)).sum(axis=0, dtype=np.int64) - 2**33
-        return torch.from_numpy(total.astype(np.float64) * (math.sqrt(3) / 2**32))
+        return torch.from_numpy(self._next(_normal, shape))
 
     def signs(self, shape: Shape) -> Tensor:
         return self.integers(shape, 0, 1) * 2 - 1
@@ -52,4 +64,4 @@ class Stream:
         return ((self.integers(shape, low, high).long() + 1023) << 52).view(torch.float64)
 
     def permutations(self, count: int, length: int) -> Tensor:
-        return torch.from_numpy(np.argsort(self._words((count, length)), axis=1, kind="stable"))
+        return torch.from_numpy(np.argsort(self._next(_words, (count, length)), axis=1, kind="stable"))

@@ -10,13 +10,20 @@ from torch import Tensor
 
 from conformance.cases.case import Case
 from conformance.cases.program import Call
-from conformance.engine.floats import DTYPES, OPERAND_DTYPES, SMALLEST_NORMAL, rounded, ulp
+from conformance.engine.floats import DTYPES, OPERAND_DTYPES, SMALLEST_NORMAL, Array, by_numpy, rounded, ulp
 from conformance.engine.inputs.bitstream import Shape, Stream
 from conformance.engine.inputs.operands import source_of, stated
 from conformance.layers.description import Layer, Parameter
 
 Draw = Callable[[Stream, Shape], Tensor]
 SWING = (0, -3, 2, -5, 1)  # exponents: a delayed scale is by turns too large and too small
+
+
+@by_numpy
+def _flushed(values: Array, dtype: torch.dtype) -> Array:
+    values = rounded(values, dtype)
+    values[abs(values) < SMALLEST_NORMAL] = 0
+    return values
 
 
 def _extreme(values: Tensor, drift: str, is_gradient: bool) -> Tensor:
@@ -160,5 +167,5 @@ class Data:
 
     def _representable(self, values: Tensor, name: str = "") -> Tensor:
         dtype = self.dtype_of(name)
-        values = rounded(values, dtype) if dtype.is_floating_point else values.to(dtype).double()
-        return values.masked_fill_(values.abs() < SMALLEST_NORMAL, 0).to(self.device)
+        values = _flushed(values, dtype) if dtype.is_floating_point else values.to(dtype).double()
+        return values.to(self.device)

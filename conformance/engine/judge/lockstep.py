@@ -8,7 +8,7 @@ from torch import Tensor
 from conformance.cases.case import Case
 from conformance.cases.program import Call, Step
 from conformance.engine.bounds.balls import Ball, Sum
-from conformance.engine.bounds.call import CallBounds, bounds_of
+from conformance.engine.bounds.call import CallBounds, bounds_of, gradients_of
 from conformance.engine.bounds.fp8 import Fp8Ambiguity, Quantization
 from conformance.engine.bounds.setting import Setting
 from conformance.engine.drive.loop import TrainingLoop
@@ -71,7 +71,7 @@ class Judge(ExitStack):
         with blame_subject(), dirty_allocator():
             self.loop.construct()
         self.log.mark("RUN-1", "API-6")
-        with apart_from_subject(self.device):
+        with apart_from_subject():
             self.reference.construct()
         for number, step in enumerate(self.loop.code.steps, 1):
             self.log.step, self.log.action = number, str(step)
@@ -79,7 +79,7 @@ class Judge(ExitStack):
                 self._adopt_dropout(step)
             with blame_subject(), dirty_allocator():
                 self.loop.perform(number)
-            with apart_from_subject(self.device):
+            with apart_from_subject():
                 self.reference.perform(number)
             getattr(self, f"_after_{step.action}")(step)
             if step.action != "start":
@@ -140,7 +140,7 @@ class Judge(ExitStack):
         if name == self.layer.returned_bias:
             return Sum.of(Ball.exact(self.data.grad_returned_bias(call)))
         if call.index not in self._gradients:
-            self._gradients[call.index] = self._bounds[call.index].gradients(self.data.grad_outputs(call))
+            self._gradients[call.index] = gradients_of(self._bounds[call.index], self.data.grad_outputs(call))
         gradient = self._gradients[call.index][name]
         return gradient if name in self.layer.inputs else gradient.repeated(self.case.repeat)
 

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from conformance.engine.bounds.balls import ZERO, Sum, plus
-from conformance.engine.floats import rounded, ulp
+from conformance.engine.bounds.balls import ZERO, Sum
+from conformance.engine.floats import Array, by_numpy, library, rounded, ulp
 from conformance.runs.records import Kind
 
 # Correct layers that make every permitted rounding have an RMS of about 1, in units of the modelled noise.
@@ -21,6 +22,36 @@ FEWEST_SAMPLES = 1024
 FLOAT64_NOISE = 2.0**-20
 
 
+@by_numpy
+def _interval(exact: Array, error: Array, below: Array, above: Array, dtype: torch.dtype) -> Array:
+    """Its two ends, and where they bound anything. That is None if they do everywhere."""
+    xp, reach = library(exact), error * (1 + FLOAT64_NOISE)
+    low, high = exact - (reach + below), exact + (reach + above)
+    bounded = None
+    if not math.isfinite((high - low).sum()):
+        # A permitted rounding that overflows opens one side. The other still excludes a saturated result.
+        bounded = (xp.isfinite(low) | xp.isfinite(high)) & (low <= high)
+    return xp.minimum(low, rounded(low, dtype)), xp.maximum(high, rounded(high, dtype)), bounded
+
+
+@by_numpy
+def _inside(observed: Array, low: Array, high: Array) -> bool:
+    return bool(((observed >= low) & (observed <= high)).all())
+
+
+@by_numpy
+def _share_used(
+    observed: Array, exact: Array, error: Array, dtype: torch.dtype, *moves: Array
+) -> float | None:
+    """`moves` are `above` and `below`, if there are any."""
+    if not error.any():
+        return None
+    xp, offset = library(observed), observed - exact
+    beyond = abs(offset) - xp.where(offset > 0, *moves) if moves else abs(offset)
+    share = (beyond - ulp(observed, dtype) * 0.5) / error
+    return max(0.0, float(xp.where(xp.isfinite(share), share, 0.0).max()))
+
+
 class Allowed:
     """The results between round(exact - bound) and round(exact + bound).
 
@@ -29,19 +60,17 @@ class Allowed:
 
     def __init__(self, exact: Tensor, total: Sum, dtype: torch.dtype, nan_may_vanish: bool = False) -> None:
         self.exact, self.total, self.dtype = exact, total, dtype
-        self.error = total.error
-        reach = self.error * (1 + FLOAT64_NOISE)
-        low, high = exact - plus(reach, total.below), exact + plus(reach, total.above)
-        self.low = torch.minimum(low, rounded(low, dtype))
-        self.high = torch.maximum(high, rounded(high, dtype))
-        self.everywhere = math.isfinite((high - low).sum())
-        if self.everywhere:
-            self.bounded = torch.ones_like(low, dtype=torch.bool)
-            self.nonfinite = ~self.bounded
-        else:
-            # A permitted rounding that overflows opens one side. The other still excludes a saturated result.
-            self.bounded = (low.isfinite() | high.isfinite()) & (low <= high)
-            self.nonfinite = ~exact.isfinite() & (not nan_may_vanish)
+        self.error, self.nan_may_vanish = total.error, nan_may_vanish
+        self.low, self.high, self._bounded = _interval(exact, self.error, total.below, total.above, dtype)
+        self.everywhere = self._bounded is None
+
+    @cached_property
+    def bounded(self) -> Tensor:
+        return torch.ones_like(self.low, dtype=torch.bool) if self.everywhere else self._bounded
+
+    @cached_property
+    def nonfinite(self) -> Tensor:
+        return ~self.exact.isfinite() & (not self.nan_may_vanish)
 
     @property
     def kind(self) -> Kind:
@@ -56,7 +85,7 @@ class Allowed:
 
     def admits(self, observed: Tensor) -> bool:
         if self.everywhere:
-            return torch.equal(observed.clamp(self.low, self.high), observed)
+            return _inside(observed, self.low, self.high)
         return not self.wrong(observed).any()
 
     def informative(self, previous: Tensor | None) -> bool:
@@ -76,13 +105,9 @@ class Allowed:
 
     def used(self, observed: Tensor) -> float | None:
         """The largest share of the bound that is needed beside the permitted roundings."""
-        if not self.error.count_nonzero():
-            return None
-        offset = observed - self.exact
         below, above = self.total.below, self.total.above
-        partial = ZERO if below is above is ZERO else torch.where(offset > 0, above, below)
-        beyond = offset.abs_().sub_(partial).sub_(ulp(observed, self.dtype), alpha=0.5)
-        return max(0.0, float((beyond / self.error).nan_to_num_(0, 0, 0).max()))
+        moves = () if below is above is ZERO else (above, below)
+        return _share_used(observed, self.exact, self.error, self.dtype, *moves)
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,30 @@ def test_the_grid_is_the_largest_power_of_two_that_divides_all():
     assert grid(double(0)) == math.inf
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float16, torch.float32])
+def test_torch_computes_the_bounds_with_numpys_bits(dtype, monkeypatch):
+    """On a GPU, the functions under `by_numpy` get tensors."""
+
+    def bounds():
+        stream = Stream("libraries")
+        x, y = (stream.normal((64, 3)) * stream.powers((64, 1), -150, 130) for _ in range(2))
+        x[0], y[1] = double(0, math.inf, math.nan), 0
+        ball = Ball.exact(x).widened(y.abs()).maybe_rounded(dtype)
+        total = product(rounded(y, dtype), double(1, 2, 3).diag()).maybe_rounded(dtype)
+        found = [ball.rad, total.error, double(grid(x))]
+        for whole in (total, total[total.above.isfinite()], Sum.of(ball)):
+            allowed = Allowed(whole.mid, whole, dtype)
+            shifted = whole.mid * (1 + 2**-7)
+            verdicts = double(allowed.used(shifted), allowed.admits(shifted), allowed.admits(whole.mid))
+            found += [allowed.low, allowed.high, allowed.bounded, verdicts]
+        return found
+
+    by_numpy = bounds()
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(torch.Tensor, "numpy", None)
+    torch.testing.assert_close(bounds(), by_numpy, rtol=0, atol=0, equal_nan=True)
+
+
 def product(a, b):
     return Sum.product(Ball.exact(a), Ball.exact(b))
 
