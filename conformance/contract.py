@@ -39,9 +39,9 @@ _CLAUSES = [
            "view or a copy, since a reentrant checkpoint would make the parameter itself its own output. "
            "`out` and `dgrad_out` receive the output and the input gradient."),
     Clause("API-10", "Initialisation is honoured", STATE,
-           "A new norm has an effective gamma of 1 and a beta of 0, and `init_method` sets the weights. The "
-           "same holds after `reset_parameters()` on a layer that was built on the meta device. With "
-           "`get_rng_state_tracker`, it runs inside the tracker's `fork`."),
+           "A new norm has an effective gamma of 1 and a beta of 0, `init_method` sets the weights, and "
+           "every parameter is trainable. The same holds after `reset_parameters()` on a layer that was "
+           "built on the meta device. With `get_rng_state_tracker`, it runs inside the tracker's `fork`."),
     Clause("API-11", "Results have the activation dtype", STATE,
            "Outputs and a returned bias have the input's dtype, or the autocast dtype under "
            "`torch.autocast`."),
@@ -208,7 +208,8 @@ _CLAUSES = [
            "context parallelism rank r of n holds chunks r and 2n - 1 - r."),
 
     Clause("REL-1", "A second run gives the same bits", BITWISE,
-           "Only for subjects that claim `deterministic`."),
+           "So does one under another default dtype, or with parameters that are computed from other "
+           "tensors. Only for subjects that claim `deterministic`."),
     Clause("REL-2", "A row does not depend on its batch", BITWISE,
            "A row's output and input gradient have the same bits alone as among other rows. Only for "
            "subjects that claim `batch_invariant`."),

@@ -93,6 +93,14 @@ RULES: list[tuple[Callable[[Case], object], str]] = [
     ),
     (lambda c: c.also == "unbiased" and c.bias != "off", "unbiased needs bias-off"),
     (lambda c: c.also == "restacked" and c.single == "off", "restacked needs single"),
+    (
+        lambda c: c.also == "defaulted" and (c.dtype == "fp32" or c.autocast != "off"),
+        "defaulted needs 16-bit parameters",
+    ),
+    (
+        lambda c: c.also in ("computed", "exempt") and _sets(c, "fused delay first recompute hook pieces"),
+        "this check needs a layer that is called, and gets its gradients, in the ordinary way",
+    ),
     (lambda c: c.also == "edited" and c.stored == "off", "edited needs stored"),
     (lambda c: c.also == "storage" and c.pieces != "one", "stored weights are not split"),
     (
@@ -262,7 +270,7 @@ RULES += [
         "under FP8, repeat needs current scaling, integers and no norm",
     ),
     (
-        lambda c: c.fp8 and c.also not in ("none", "again", "plain", "graphed", *FP8_CHECKS),
+        lambda c: c.fp8 and c.also not in ("none", "again", "defaulted", "plain", "graphed", *FP8_CHECKS),
         "this check is not for FP8",
     ),
     (

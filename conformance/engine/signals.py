@@ -4,6 +4,8 @@ import dis
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
 
 import torch
 
@@ -11,6 +13,7 @@ from conformance.runs.records import Outcome, Target
 
 # What every subject builds on. An exception that these raise is never the subject's own word.
 PLATFORM = frozenset({"torch", "triton", "numpy", "cupy", *sys.stdlib_module_names})
+_SUITE = "conformance"  # its built-in subjects refuse too
 
 
 class Unsupported(Exception):
@@ -67,14 +70,44 @@ def _is_the_simulators(error: BaseException | None, kind: str) -> bool:
 
 
 def raised_by_subject(error: BaseException) -> bool:
-    """Whether a `raise` or an `assert` outside the platform made it.
+    """Whether a `raise` or an `assert` in the subject's own code made it.
 
-    torch raises NotImplementedError for plain bugs too: a dtype without a kernel, or a missing backward. One
-    from compiled code surfaces at the instruction that called it.
+    torch raises NotImplementedError for plain bugs too: a dtype without a kernel, or a missing backward. So
+    do other libraries. One from compiled code surfaces at the instruction that called it.
     """
+    places = []
     place = error.__traceback__
-    while place is not None and place.tb_next is not None:
+    while place is not None:
+        places.append(place)
         place = place.tb_next
-    if place is None or place.tb_frame.f_globals.get("__name__", "").partition(".")[0] in PLATFORM:
+    if not places or not _is_the_subjects([place.tb_frame for place in places]):
         return False
-    return dis.opname[place.tb_frame.f_code.co_code[place.tb_lasti]] == "RAISE_VARARGS"
+    return dis.opname[places[-1].tb_frame.f_code.co_code[places[-1].tb_lasti]] == "RAISE_VARARGS"
+
+
+def _is_the_subjects(frames: list[FrameType]) -> bool:
+    """Of the last frame. An installed package counts if the suite called it, or a layer of its is running."""
+    package = _package(frames[-1])
+    if package in PLATFORM:
+        return False
+    if package == _SUITE or not _is_installed(package):
+        return True
+    beyond = [frame for frame in frames if _package(frame) not in {*PLATFORM, _SUITE, ""}]
+    return package in map(_package, [beyond[0], *filter(_is_of_a_layer, beyond)])
+
+
+def _package(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "").partition(".")[0]
+
+
+def _is_installed(package: str) -> bool:
+    """Whether it lies where pip puts packages, and not in somebody's project."""
+    module = sys.modules.get(package)
+    places = [*getattr(module, "__path__", ()), *filter(None, [getattr(module, "__file__", None)])]
+    return bool(places) and any(Path(places[0]).parent.glob("*.dist-info"))
+
+
+def _is_of_a_layer(frame: FrameType) -> bool:
+    """Whether it is a module's method, or an autograd function's."""
+    first = frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
+    return isinstance(first, torch.nn.Module | torch.autograd.function.FunctionCtx)

@@ -70,6 +70,22 @@ def withdraw_reports(folder: Path) -> None:
             (folder / name).unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def refusal_withdraws_reports(folder: Path) -> Iterator[None]:
+    """For what can refuse a run before it claims its folder. The earlier run's records stay as they are."""
+    try:
+        yield
+    except UsageError as refusal:
+        if not any((folder / name).exists() for name in REPORT_FILES):
+            raise
+        try:
+            with claimed(folder):
+                withdraw_reports(folder)
+        except UsageError:
+            raise refusal from None  # they are another's
+        raise UsageError(f"{refusal}; the earlier run's reports were removed from {folder}") from refusal
+
+
 def announce(header: Header, folder: Path) -> None:
     """Makes the folder a new run's, so that neither `report` nor --resume takes the old records for its."""
     path = folder / results.FILE_NAME

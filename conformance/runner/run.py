@@ -36,12 +36,13 @@ def execute(
     settings: Settings, out: Path, listener: Listener, command: str = "", resume: bool = False
 ) -> Run:
     """Runs the cases and writes the three files. After Ctrl-C it returns the run as far as it got."""
-    _check_required(settings.require)
-    for device in settings.devices:
-        parse_device(device)
-    selected = select(settings.level, settings.keyword, settings.cases)
-    entries = [entry for name in dict.fromkeys(settings.expect) for entry in expectations.load(name)]
-    hosts = parse_hosts(settings.hosts)
+    with folder.refusal_withdraws_reports(out):
+        _check_required(settings.require)
+        for device in settings.devices:
+            parse_device(device)
+        selected = select(settings.level, settings.keyword, settings.cases)
+        entries = [entry for name in dict.fromkeys(settings.expect) for entry in expectations.load(name)]
+        hosts = parse_hosts(settings.hosts)
     asked = _asked(settings, command)
     with folder.claimed(out), Interrupts() as interrupts:
         earlier = _earlier_run(out) if resume else None

@@ -27,7 +27,7 @@ def pretending() -> bool:
 
 
 def never_compiled(function: _Function) -> _Function:
-    """For what stands in for torch's C++, which Dynamo would compile if it were called after a graph break."""
+    """For what stands in for torch's C++. Dynamo would compile it if it were called after a graph break."""
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

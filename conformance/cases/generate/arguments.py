@@ -56,6 +56,8 @@ def standard(layer: str) -> Iterator[Case]:
         grid(**even, recipe=RECIPES if most else "block", stored="on", also="edited"),
         grid(**SMALL, also="tracker"),
         grid(**SMALL, made="meta", also="init"),
+        grid(**SMALL, also=["defaulted", "computed", "exempt"]),
+        grid(**even, recipe=RECIPES if most else "delayed", steps=3, also="defaulted"),
         grid(**SMALL, data="integers", also="buffers", splits_as="tensor", fused=True, bias="returned"),
         grid(**SMALL, activation="clamped_swiglu", tuned=True, no_limit=True, data="kinks"),
         grid(**delayed, history=1),

@@ -5,7 +5,16 @@ from collections.abc import Callable
 from conformance.engine.checks.arguments import buffers, restacked, tracker, unbiased
 from conformance.engine.checks.attention import forked, logits
 from conformance.engine.checks.fp8 import edited, quantizer, shapes, storage
-from conformance.engine.checks.relations import again, alone, graphed, isolated, plain
+from conformance.engine.checks.relations import (
+    again,
+    alone,
+    computed,
+    defaulted,
+    exempt,
+    graphed,
+    isolated,
+    plain,
+)
 from conformance.engine.checks.state import cat, freed, init, misuse
 from conformance.engine.inputs.memory import dirty_allocator
 from conformance.engine.judge.lockstep import Judge
@@ -17,6 +26,9 @@ CHECKS: dict[str, tuple[Callable[[Judge], None], str | None]] = {
     "alone": (alone, "batch_invariant"),
     "isolated": (isolated, "deterministic"),
     "plain": (plain, "deterministic"),
+    "defaulted": (defaulted, "deterministic"),
+    "computed": (computed, "deterministic"),
+    "exempt": (exempt, "deterministic"),
     "graphed": (graphed, "deterministic"),
     "freed": (freed, None),
     "init": (init, None),

@@ -6,6 +6,7 @@ from conformance.cases.program import Call
 from conformance.engine.checks.trial import Trial
 from conformance.engine.drive.phrases import variable
 from conformance.engine.drive.primitives import differing
+from conformance.engine.drive.source import SUITE
 from conformance.engine.judge.lockstep import Judge
 from conformance.runs.records import Target
 
@@ -60,6 +61,46 @@ def again(judge: Judge) -> None:
 def plain(judge: Judge) -> None:
     other = replace(judge.case, delay="off", recompute="off", keep_input=False, inside=False)
     _compare_runs("REL-4", Trial(judge), Trial(judge, case=other))
+
+
+def defaulted(judge: Judge) -> None:
+    """Loaders of 16-bit models build them under this default, which must not reach scales or statistics."""
+    ordinary, other = Trial(judge), Trial(judge, first="torch.set_default_dtype(torch.bfloat16)")
+    other.loop.run("torch.set_default_dtype(torch.float32)")
+    _compare_runs("REL-1", ordinary, other)
+
+
+def computed(judge: Judge) -> None:
+    """As with a parametrization, a LoRA merge or FSDP's views, the layer's parameters are not leaves."""
+    copies = "{name: parameter * 1 for name, parameter in module.named_parameters()}"
+    _compare_with_indirect_call(judge, "REL-1", f"return torch.func.functional_call(module, {copies}, args)")
+
+
+def exempt(judge: Judge) -> None:
+    """A layer that is kept out of FP8 needs no checkpoint but torch's own."""
+    _compare_with_indirect_call(
+        judge,
+        "REL-4",
+        "def forward(*args):",
+        "    with layers.autocast(enabled=False):",
+        "        return module(*args)",
+        "return torch.utils.checkpoint.checkpoint(forward, *args, use_reentrant=False)",
+    )
+
+
+def _compare_with_indirect_call(judge: Judge, clause: str, *body: str) -> None:
+    """`body` is that of a function of `args`, which calls `module`."""
+    direct, indirect = Trial(judge, steps=1), Trial(judge, steps=1)
+    indirect.code.say("module = layer")
+    with indirect.code.block("def layer(*args)"):
+        indirect.code.say(*body)
+    indirect.code.say("layer.named_parameters = module.named_parameters", topic=SUITE)
+    for trial in (direct, indirect):
+        _pass(trial, trial.call, _operands(trial, trial.call))
+    for name, expression in (_results(direct, direct.call) | _gradients(direct)).items():
+        if direct.loop.evaluate(expression) is not None:
+            indirect.require("GRAD-1", name, "a tensor", f'"None" if {expression} is None else "a tensor"')
+        _require_alike(clause, name, expression, direct, indirect)
 
 
 def _operands(trial: Trial, call: Call, prefix: str = "all") -> list[str]:

@@ -42,6 +42,8 @@ def init(judge: Judge) -> None:
         trial.code.say(f"layer = {trial.code.constructor(case, trial.code.params_dtype, **options)}")
     if trial.loop.evaluate("any(parameter.is_meta for parameter in layer.parameters())"):
         return  # as with torch.nn, initialising it is left to the caller
+    frozen = f"[name for name in {list(layer.parameters)} if not layer.get_parameter(name).requires_grad]"
+    trial.require("API-10", "new parameters that are frozen", [], frozen)
     expected = {"gamma": 0.0 if case.zero_centered else 1.0, "beta": 0.0, "sink": 0.0}
     expected = {name: expected[whole.role] for name, whole in layer.wholes.items() if whole.role in expected}
     expected |= {stage.wholes[0].name: constants[stage.number] for stage in layer.projections}

@@ -10,14 +10,21 @@ from conformance.runs.records import Target
 
 
 class Trial:
-    """It begins with the case's first `steps`, or all, with no verdicts. With None it builds no layer."""
+    """It begins with the case's first `steps`, or all, with no verdicts. With None it builds no layer.
 
-    def __init__(self, judge: Judge, steps: int | None = -1, case: Case | None = None) -> None:
+    `first` is a statement to run before anything else.
+    """
+
+    def __init__(
+        self, judge: Judge, steps: int | None = -1, case: Case | None = None, first: str = ""
+    ) -> None:
         self.log, self.number = judge.log, len(judge.runs)
         self.loop = judge.new_run(case or judge.case)
         self.code = self.loop.code
         self.call = Call(0, 0, None, judge.case.m_splits)
         self.output = variable("output", self.call)
+        if first:
+            self.code.say(first)
         if steps is not None:
             self.loop.construct()
             for number in range(1, (len(self.code.steps) if steps < 0 else steps) + 1):

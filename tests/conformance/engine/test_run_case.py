@@ -1,7 +1,9 @@
 """How a case ends. That faults are caught, and variants are not, is tested with the fault catalogue."""
 
 import gc
+import importlib
 import numbers
+import sys
 import weakref
 from types import SimpleNamespace
 
@@ -125,6 +127,37 @@ def refuse(self, x, forward):
 )
 def test_a_slip_in_the_subject_is_no_refusal(linear, outcome):
     assert run("Linear", linear).outcome == outcome
+
+
+LIBRARY = """
+import torch
+
+def lacking(*args, **options):
+    raise NotImplementedError("not in this release")
+
+class Layer(torch.nn.Module):
+    def forward(self, x):
+        return lacking(x)
+"""
+
+
+@pytest.mark.parametrize(
+    ("installed", "linear", "outcome"),
+    [
+        (True, lambda library: with_forward(lambda self, x, forward: library.lacking(x)), "error"),
+        (True, lambda library: with_forward(lambda self, x, forward: library.Layer()(x)), "unsupported"),
+        (True, lambda library: library.lacking, "unsupported"),
+        (False, lambda library: with_forward(lambda self, x, forward: library.lacking(x)), "unsupported"),
+    ],
+    ids=["a dependency", "an adapted layer", "the subject itself", "the user's project"],
+)
+def test_only_the_subjects_own_packages_can_refuse(installed, linear, outcome, tmp_path, monkeypatch):
+    (tmp_path / "some_library.py").write_text(LIBRARY)
+    if installed:
+        (tmp_path / "some_library-1.0.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "some_library", raising=False)
+    assert run("Linear", linear(importlib.import_module("some_library"))).outcome == outcome
 
 
 def test_a_missing_kernel_in_a_second_backward_is_no_refusal():

@@ -6,6 +6,8 @@ import pytest
 
 from conformance.errors import UsageError
 from conformance.runner import folder
+from conformance.runner.run import execute
+from conformance.runner.settings import Settings
 from tests.conformance.runner.harness import ROOT, Scripted
 
 
@@ -59,3 +61,19 @@ def test_a_file_of_the_user_with_one_of_our_names_is_refused(tmp_path, name):
 def test_two_runs_cannot_share_a_folder(tmp_path):
     with folder.claimed(tmp_path), pytest.raises(UsageError, match="another run"), folder.claimed(tmp_path):
         pass
+
+
+@pytest.mark.parametrize(
+    "mistake", [{"require": ["Lineer"]}, {"expect": ["absent.toml"]}, {"cases": ["Linear:rows-"]}]
+)
+@pytest.mark.parametrize("report", ["by layer-conformance", "the user's own"])
+def test_a_refused_run_leaves_the_earlier_records_but_not_their_reports(mistake, report, tmp_path):
+    kept = {"results.jsonl": '{"format":1}\n'}
+    reports = dict.fromkeys(folder.REPORT_FILES, report)
+    for name, text in (kept | reports).items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(UsageError) as refusal:
+        execute(Settings("refimpl", **mistake), tmp_path, listener=None)
+    ours = "layer-conformance" in report
+    assert ("reports were removed" in str(refusal.value)) == ours
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == (kept if ours else kept | reports)

@@ -1,4 +1,4 @@
-"""Every mutant of refimpl and of the CUDA source, in a seeded order: any beginning is a uniform sample.
+"""Every mutant of the files in covered.toml, in a seeded order: any beginning is a uniform sample.
 
 A mutant's id is a hash of the seed, its line and its change, and the order is that of the ids. So an edit
 elsewhere in the source neither renames a mutant nor draws another sample.
@@ -9,6 +9,7 @@ import contextlib
 import functools
 import hashlib
 import re
+import tomllib
 from collections import Counter
 from dataclasses import dataclass
 from itertools import accumulate
@@ -23,6 +24,7 @@ import refimpl
 
 SEED = 0
 PYTHON, CUDA = Path(refimpl.__file__).parent, Path(fastimpl.__file__).parent / "kernels"
+COVERED = tomllib.loads(Path(__file__).with_name("covered.toml").read_text())
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Mutant:
 
 def python_mutants():
     """A change that Python refuses is no mutant."""
-    for mutant in _shuffled(PYTHON, "*.py", python_changes):
+    for mutant in _shuffled(PYTHON, "python", python_changes):
         with contextlib.suppress(SyntaxError):
             compile(mutant.apply(mutant.source), mutant.file, "exec")
             yield mutant
@@ -66,14 +68,14 @@ def python_mutants():
 
 def cuda_mutants():
     """Whether one compiles shows only when it is tried."""
-    return iter(_shuffled(CUDA, "*.cu*", cuda_changes))
+    return iter(_shuffled(CUDA, "cuda", cuda_changes))
 
 
 @functools.cache
-def _shuffled(folder, pattern, changes):
+def _shuffled(folder, language, changes):
     mutants, repeats = [], Counter()
-    for path in sorted(folder.rglob(pattern)):
-        source, file = path.read_text(), path.relative_to(folder).as_posix()
+    for file in COVERED[language]:
+        source = (folder / file).read_text()
         lines = source.split("\n")
         for start, old, new in changes(source):
             line = source.count("\n", 0, start + len(old) - len(old.lstrip()))

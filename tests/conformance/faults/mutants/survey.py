@@ -10,7 +10,7 @@ from itertools import product
 import numpy as np
 
 from conformance import subjects
-from conformance.cases import CLASSES, LAYERS, parse
+from conformance.cases import parse
 from conformance.devices import SIMULATED, Device
 from conformance.engine import run_case
 from conformance.engine.ranks.pool import POOL
@@ -20,6 +20,10 @@ from conformance.layers.options import takes
 from conformance.subjects import planting
 from conformance.subjects.entries import Fault
 from fastimpl.runtime import observe_launches, sources
+from tests.conformance.faults.mutants.generate import COVERED
+
+LAYERS = COVERED["layers"]
+CLASSES = LAYERS + COVERED["wrappers"]
 
 # The pool: so many of each level's own cases, for each layer with and without FP8, in the catalogue's order.
 POOLS = {"python": {"quick": None, "standard": 40}, "cuda": {"quick": 30, "standard": 4}}
@@ -83,8 +87,7 @@ def drain():
 @functools.cache
 def _probed():
     """The edits, the subject, and the lines that its import runs."""
-    folder = planting._folder("refimpl")
-    edits = tuple(Probes(path.relative_to(folder).as_posix()) for path in sorted(folder.rglob("*.py")))
+    edits = tuple(map(Probes, COVERED["python"]))
     return edits, plant("probed", edits), drain()
 
 

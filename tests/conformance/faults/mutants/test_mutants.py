@@ -7,7 +7,14 @@ import pytest
 from conformance.cases import plan
 from tests.conformance.faults.mutants import campaign, figures, trial
 from tests.conformance.faults.mutants.choice import choose
-from tests.conformance.faults.mutants.generate import CUDA, PYTHON, Mutant, cuda_changes, python_changes
+from tests.conformance.faults.mutants.generate import (
+    COVERED,
+    CUDA,
+    PYTHON,
+    Mutant,
+    cuda_changes,
+    python_changes,
+)
 from tests.conformance.faults.mutants.survey import observe
 
 # The tests' workers have threads, none of which a mutant's fork needs.
@@ -75,6 +82,19 @@ def test_each_stored_survivor_has_one_label_and_nothing_else_has_any():
     named = figures.labels()["named"] | figures.labels()["new"]
     assert {row["id"] for row in STORED if row["second"]} == set(named)
     assert {case for case, _ in named.values()} <= {case.id for case in plan("standard")}
+
+
+def test_the_covered_files_exist_and_hold_the_stored_mutants():
+    for language, folder in (("python", PYTHON), ("cuda", CUDA)):
+        assert [file for file in COVERED[language] if not (folder / file).exists()] == []
+        mutated = {row["mutant"].partition(":")[0] for row in STORED if row["language"] == language}
+        assert mutated <= set(COVERED[language])
+
+
+def test_the_stored_sample_meets_the_goal():
+    in_contract = figures.without(STORED, "equivalent", "outside")
+    assert len(STORED) == sum(campaign.SAMPLE.values()) >= 500
+    assert sum(map(figures.killed, in_contract)) >= 0.97 * len(in_contract)
 
 
 def test_the_manual_has_the_stored_figures():
