@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from conformance.bench.inputs import RECIPES, quantizer_for
+from conformance.gpu_check import attention_sample
 from fastimpl.kernels import (
     activation,
     bias_grad,
@@ -83,6 +84,7 @@ def items() -> Iterator[Item]:
         yield Item(f"FP8 casts, {recipe}", partial(_casts, recipe), "casts")
     yield from _gemm_items()
     yield from _fp8_gemm_items()
+    yield from _attention_items()
 
 
 def _gemm_items() -> Iterator[Item]:
@@ -114,6 +116,21 @@ def _fp8_gemm_items() -> Iterator[Item]:
         yield item(recipe, "fp8-wgmma", ", into fp16", dtype=torch.float16)
         if recipe != "1x128":  # which has one tile
             yield from _in_each_variant(usual.name, usual.family, usual.run)
+
+
+def _attention_items() -> Iterator[Item]:
+    for name, dtype in _DTYPES.items():
+        cores = dtype is not torch.float32
+        runs = {"any options": partial(attention_sample.general, dtype)}
+        if cores:
+            runs |= {f"width {width}": partial(attention_sample.packed, dtype, width) for width in (64, 128)}
+        for label, run in runs.items():
+            yield Item(f"portable attention, {label}, {name}", run, "attention", cores, True, kernels=name)
+        yield Item(f"RoPE, {name}", partial(attention_sample.rotations, dtype), "rope")
+        yield Item(
+            f"bias, dropout and residual, {name}", partial(attention_sample.residuals, dtype), "residual"
+        )
+    yield Item("attention's row statistics", attention_sample.row_statistics, "attention", approximate=True)
 
 
 def _in_each_variant(name: str, family: str, *runs: Run) -> Iterator[Item]:

@@ -81,10 +81,12 @@ __global__ void __launch_bounds__(kThreads)
     const int shift = bottom_right ? k.whole_length - q.whole_length : 0;
     if (threadIdx.x % team == 0) extents[sequence] = {q.side, k.side, shift, 0.f};
   }
-  if (!__syncthreads_or(bad)) return;
-  for (int sequence = threadIdx.x; sequence < count; sequence += blockDim.x) {
-    const bool has_rows = !packed || sequence == count - 1;
+  bad = __syncthreads_or(bad);
+  if (!bad && count > 0) return;
+  const int last = max(count - 1, 0);  // Packed tokens with no sequence are one that is all padding.
+  for (int sequence = threadIdx.x; sequence <= last; sequence += blockDim.x) {
+    const bool has_rows = !packed || sequence == last;
     extents[sequence] = {all_padding(queries, has_rows), all_padding(keys, has_rows), 0,
-                         __uint_as_float(0x7fffffff)};
+                         bad ? __uint_as_float(0x7fffffff) : 0.f};
   }
 }

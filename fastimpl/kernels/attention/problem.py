@@ -126,8 +126,7 @@ class Problem:
 
     @property
     def sequences(self) -> int:
-        totals = self.queries.cu_seqlens
-        return len(self.q) if totals is None else len(totals) - 1
+        return len(self.extents) if self.packed and self.extents is not None else len(self.q)
 
     @property
     def plain(self) -> bool:
@@ -145,17 +144,16 @@ class Problem:
     @cached_property
     def extents(self) -> Tensor | None:
         """Each sequence's `Extent`, by one small launch. None if no sequence has padding."""
-        if all(tensor is None for tensor in (*self.queries[:3], *self.keys[:3])):
+        given = [field for field in (*self.queries, *self.keys) if isinstance(field, Tensor)]
+        if not given:
             return None
-        count = self.sequences
-        extents = self.q.new_empty((count, _EXTENT_WORDS), dtype=torch.int32)
+        count = len(self.q) if self.queries.cu_seqlens is None else len(self.queries.cu_seqlens) - 1
+        room = max(count, 1)
+        extents = self.q.new_empty((room, _EXTENT_WORDS), dtype=torch.int32)
         sides = self.queries.packed(self.q.shape[1]), self.keys.packed(self.k.shape[1])
-        given = [tensor for tensor in (*self.queries[:3], *self.keys[:3]) if tensor is not None]
         has_masks = self.queries.padding is not None or self.keys.padding is not None
-        threads = min(32 * count if has_masks else round_up(count, 32), _MEASURING_THREADS)
-        MEASURE_EXTENTS(
-            min(count, 1), threads, (extents, *sides, count, self.packed, self.bottom_right), 0, given
-        )
+        threads = min(32 * room if has_masks else round_up(room, 32), _MEASURING_THREADS)
+        MEASURE_EXTENTS(1, threads, (extents, *sides, count, self.packed, self.bottom_right), 0, given)
         return extents
 
     @cached_property
