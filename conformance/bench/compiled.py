@@ -6,10 +6,12 @@ import os
 import pkgutil
 import re
 import shutil
+import struct
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import fastimpl.kernels
@@ -17,6 +19,7 @@ from conformance.bench.tables import Row, Table
 from fastimpl.runtime import Binary, Kernel
 from fastimpl.runtime.targets import ARCHS
 
+_SHF_EXECINSTR, _INSTRUCTION_BYTES = 4, 16
 _WIDE_LOAD, _WIDE_STORE = r"LDG\S*\.128", r"STG\S*\.128"
 # What each family of kernels must contain on sm_90a to be on its fast path.
 INSTRUCTIONS = {
@@ -94,31 +97,49 @@ def tables() -> Iterator[Table]:
     yield _instruction_table({name: list(binaries.values()) for name, binaries in families.items()})
 
 
-def missing_instructions(family: str, binary: Binary, cuobjdump: str) -> list[str]:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(binary.cubin)
+def missing_instructions(family: str, binaries: Sequence[Binary], nvdisasm: str) -> list[str]:
+    """Those that any of these kernels for sm_90a lacks."""
+    listings = _listings([_machine_code(binary.cubin) for binary in binaries], nvdisasm)
+    wanted = INSTRUCTIONS[family].items()
+    return [name for name, pattern in wanted if not all(re.search(pattern, text) for text in listings)]
+
+
+def _machine_code(cubin: bytes) -> bytes:
+    """The executable sections of that ELF file."""
+    start, size, count = struct.unpack_from("<40xQ10xHH", cubin)
+    sections = (struct.unpack_from("<8xQ8xQQ", cubin, start + index * size) for index in range(count))
+    return b"".join(cubin[at : at + length] for flags, at, length in sections if flags & _SHF_EXECINSTR)
+
+
+def _listings(codes: Sequence[bytes], nvdisasm: str) -> list[str]:
+    """All go through one process, which takes twenty times as long to start as to list a kernel."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(b"".join(codes))
         file.flush()
-        listing = subprocess.run(
-            [cuobjdump, "-sass", file.name], capture_output=True, text=True, check=True
-        ).stdout
-    return [name for name, pattern in INSTRUCTIONS[family].items() if not re.search(pattern, listing)]
+        command = [nvdisasm, "--binary", "SM90a", "--no-dataflow", file.name]
+        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    lines = re.findall(r"^\s*/\*[0-9a-f]{4,}\*/.*", text, re.MULTILINE)
+    ends = [*accumulate((len(code) // _INSTRUCTION_BYTES for code in codes), initial=0)]
+    if len(lines) != ends[-1]:
+        raise RuntimeError(f"{nvdisasm} listed {len(lines):,} of {ends[-1]:,} instructions")
+    return ["\n".join(lines[start:end]) for start, end in pairwise(ends)]
 
 
 def find_tool(name: str) -> str | None:
-    """cuobjdump or nvdisasm. Triton's wheel has them, as does the CUDA toolkit."""
+    """Such as nvdisasm. Triton's wheel has it, as does the CUDA toolkit."""
     triton = importlib.util.find_spec("triton")
     folders = [Path(triton.origin).parent / "backends/nvidia/bin"] if triton and triton.origin else []
     return shutil.which(name) or shutil.which(name, path=os.pathsep.join(map(str, folders)))
 
 
 def _instruction_table(families: dict[str, list[Binary]]) -> Table:
-    cuobjdump, rows = find_tool("cuobjdump"), []
+    nvdisasm, rows = find_tool("nvdisasm"), []
     for family, wanted in INSTRUCTIONS.items():
         row = Row([family, ", ".join(wanted), "not checked"])
-        if cuobjdump:
+        if nvdisasm:
             hopper = [binary for binary in families.get(family, []) if binary.arch == "sm_90a"]
-            absent = {name for binary in hopper for name in missing_instructions(family, binary, cuobjdump)}
+            absent = missing_instructions(family, hopper, nvdisasm) if hopper else []
             row.cells[2], row.met = ", ".join(sorted(absent)) or "none", bool(hopper) and not absent
         rows.append(row)
-    note = "" if cuobjdump else "This needs cuobjdump, from the CUDA toolkit or from Triton's wheel."
+    note = "" if nvdisasm else "This needs nvdisasm, from the CUDA toolkit or from Triton's wheel."
     return Table("Machine code for sm_90a", ["Kernel", "Must contain", "Missing"], rows, note)

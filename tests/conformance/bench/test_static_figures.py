@@ -41,10 +41,9 @@ def test_a_spill_and_a_missing_instruction_are_seen():
     ):
         cramped = kernel.compile("sm_90a")
     assert "spills" in compiled.problems(cramped)[0]
-    assert compiled.missing_instructions("gemm_wgmma", cramped, compiled.find_tool("cuobjdump")) == [
-        "HGMMA",
-        "TMA",
-    ]
+    sound = next(kernel for kernel in compiled.shipped() if kernel.name == "gemm_wgmma").compile("sm_90a")
+    nvdisasm = compiled.find_tool("nvdisasm")
+    assert compiled.missing_instructions("gemm_wgmma", [sound, cramped, sound], nvdisasm) == ["HGMMA", "TMA"]
 
 
 def test_the_command_writes_the_traffic_figures_and_they_are_met(tmp_path):
