@@ -11,7 +11,7 @@ run: $(READY)
 	$(BIN)/python -m conformance run $(ARGS)
 
 test: $(READY) peers
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # The checks that take too long for CI.
 soak: $(READY) peers

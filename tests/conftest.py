@@ -8,6 +8,11 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 
 
+def pytest_collection_modifyitems(items):
+    """`make test` deals whole files to its workers. Short ones go last, so that the workers end together."""
+    items.sort(key=lambda item: item.nodeid.startswith(("tests/formats/", "tests/refimpl/")))
+
+
 @pytest.fixture(scope="session")
 def missing():
     """Call with what is absent (a browser, a peer): skips for a user, and fails in CI."""
