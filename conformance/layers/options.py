@@ -156,7 +156,8 @@ class CommonOptions:
                          "current.", "default side foreign", reference=False)
     also: str = option("none", "A check that follows the program.",
                        "none again alone isolated plain freed init misuse graphed cat quantizer shapes "
-                       "tracker buffers storage edited unbiased restacked forked logits defaulted computed exempt")
+                       "tracker buffers storage edited unbiased restacked forked logits "
+                       "defaulted computed exempt")
 
     recipe: str = option("none", "The FP8 recipe.", " ".join(["none", *RECIPES]), WithGemm)
     format: str = option("default", "`fp8_format`.", "default E4M3 HYBRID", WithGemm)
