@@ -61,6 +61,7 @@ QUICK = """
     # The range of the scores.
     dtype-fp32:scores-negative:heads-1:queries-70
     scores-negative:heads-1:queries-70
+    scores-negative:heads-1:queries-256:keys-2
     scores-large:heads-1:queries-70:mask-none
     dtype-fp16:scores-peaked:heads-1:queries-140
     scores-rising:heads-1:queries-8:keys-300:mask-none
