@@ -262,6 +262,11 @@ _CLAUSES = [
     Clause("TP-5", "Ranks that share FP8 data share its scale", ("state", "bitwise"),
            "Delayed scaling takes the largest amax in `amax_reduction_group`. Under `sequence_parallel`, a "
            "gathered tensor has one scale with any recipe, though `reduce_amax=False` may be refused."),
+    Clause("CP-1", "Attention over shared sequences gives one rank's results", VALUE,
+           "Of n ranks, rank r has chunks r and 2n - 1 - r of each padded sequence, and those rows of a "
+           "bias. Together their outputs and gradients are one rank's, by `p2p` with its sends batched or "
+           "not, `all_gather` or `a2a`. Partial results may be rounded to the activation dtype. A sink's "
+           "gradient is the sum of the ranks', or is whole on each."),
 ]
 # fmt: on
 

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+from conformance.cases import context_rules
 from conformance.cases.case import Case, spell
-from conformance.layers.options import OPTIONS
+from conformance.layers.options import OPTIONS, takes
 
 MAX_RANKS = 3
 SHARED = 96  # rows or features, of whatever the ranks share
-_OWN = ("parallel", "sequence", "unreduced", "late_group", "subgroup")
+_OWN = ("parallel", "sequence", "unreduced", "late_group", "subgroup", "context")
 _FREE = (
     *("ranks", *_OWN, "story", "model", "half", "seed", "dtype", "dims", "bias", "norm", "zero_centered"),
     *("ln_out", "pieces", "keep_input", "fused", "frozen", "recipe", "override"),
@@ -33,7 +34,7 @@ def has_outliers(case: Case) -> bool:
 def fixed_options(case: Case) -> dict[str, Any]:
     """What a multi-rank case of a layer has to spell."""
     layer = case.description
-    if layer.wraps:
+    if layer.wraps or takes(case.layer, "context"):
         return {}
     fixed: dict[str, Any] = {"splits": (32, 0, 64)} if layer.grouped else {"rows": SHARED}
     fixed["data"] = "integers"
@@ -96,6 +97,8 @@ def why_invalid(case: Case) -> str | None:
     if not case.ranks:
         needy = case.description.wraps or any(getattr(case, name) != OPTIONS[name].default for name in _OWN)
         return "it needs ranks" if needy else None
+    if takes(case.layer, "context") and case.world_size <= MAX_RANKS:
+        return context_rules.why_invalid(case)
     fixed = fixed_options(case)
     if reason := next((reason for broken, reason in _RULES if broken(case)), None):
         return reason

@@ -23,9 +23,10 @@ class Sequences:
     spare: int = 0  # in "thd", the rows after the last room
 
     @classmethod
-    def of(cls, layout: str, lengths: list[int], gap: int = 0) -> Self:
-        packed = layout == "thd"
-        return cls(lengths, [(length if packed else max(lengths)) + gap for length in lengths])
+    def of(cls, layout: str, lengths: list[int], gap: int = 0, multiple: int = 1) -> Self:
+        """Each room is a `multiple`, with at least `gap` rows of padding."""
+        rooms = [(length if layout == "thd" else max(lengths)) + gap for length in lengths]
+        return cls(lengths, [room + -room % multiple for room in rooms])
 
     @property
     def totals(self) -> list[int]:
@@ -94,6 +95,7 @@ class Attention(Stage):
     bias_type: BiasType = "no_bias"
     softmax_type: SoftmaxType = "vanilla"
     dropout: float = 0.0
+    ranks: int = 1  # whose partial results are added
 
     multiplies = True
 

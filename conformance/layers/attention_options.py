@@ -26,12 +26,17 @@ def _each(sizes: tuple[int, ...], c: Any) -> list[int]:
     return list(islice(cycle(sizes), len(c.queries)))
 
 
+def _chunks(c: Any) -> int:
+    """Into how many equal parts a sequence is cut."""
+    return 1 if c.context == "off" else max(2 * c.ranks, 1)
+
+
 def _queries(c: Any) -> dict[str, Any]:
-    return {"queries": Sequences.of(c.layout, list(c.queries), c.gap)}
+    return {"queries": Sequences.of(c.layout, list(c.queries), c.gap, _chunks(c))}
 
 
 def _keys(c: Any) -> dict[str, Any]:
-    return {"keys": Sequences.of(c.layout, _each(c.keys or c.queries, c), c.gap)}
+    return {"keys": Sequences.of(c.layout, _each(c.keys or c.queries, c), c.gap, _chunks(c))}
 
 
 def _mask_type(c: Any) -> dict[str, Any]:
@@ -118,6 +123,10 @@ class AttentionOptions:
                                keyword="layer_number", reference=False)
     per_call: bool = option(False, "Forward overrules the constructor's format, mask and soft cap.",
                             layers=DotProductAttention, keyword="per_call", reference=False)
+    context: str = option("off", "`cp_comm_type` on several ranks, where `batched` is `p2p` with batched "
+                          "sends. Padding makes each sequence a multiple of twice the ranks.",
+                          "off p2p batched all_gather a2a", DotProductAttention,
+                          keyword=lambda c: {"context_ranks": 1 if c.context == "off" else c.ranks})
 
     rotated: int = option(0, "The columns that are turned, if not all are.", layers=ApplyRotaryPosEmb,
                           keyword=lambda c: {"rotated": c.rotated or c.width}, size=True)

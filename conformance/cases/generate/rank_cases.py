@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from conformance.cases.case import Case
+from conformance.cases.generate import context
 from conformance.cases.generate.axes import own
 from conformance.cases.rank_rules import MAX_RANKS, fixed_options
 from conformance.cases.rules import why_invalid
@@ -52,6 +53,7 @@ def cases() -> Iterator[Case]:
         found += [case for case in _fp8() if case.ranks == ranks and case not in found]
         yield from (case for case in found if not why_invalid(case))
     yield from _subgroups()
+    yield from sorted(context.cases(), key=lambda case: case.world_size)
 
 
 def _subgroups() -> Iterator[Case]:

@@ -113,12 +113,17 @@ class Scores:
     @property
     def p_roundings(self) -> int:
         """Dropout may round its factor, and its product."""
-        return 1 + self.roundings.narrow_scores + 2 * self.drops
+        return 1 + self.roundings.narrow_scores + 2 * self.drops + self.merges
 
     @property
     def ds_roundings(self) -> int:
         """With 16-bit scores, the gradient may be rounded again at each step on its way to Q K^T."""
-        return 3 + 3 * bool(self.stage.softcap) if self.roundings.narrow_scores else 1
+        return (3 + 3 * bool(self.stage.softcap) if self.roundings.narrow_scores else 1) + self.merges
+
+    @property
+    def merges(self) -> int:
+        """Each further rank may round a partial sum twice, which errs no more than rounding its terms."""
+        return 2 * (self.stage.ranks - 1)
 
     @property
     def kept(self) -> Tensor | float:

@@ -30,6 +30,7 @@ class DotProductAttention(WithAttention):
     packed: Literal["off", "heads", "columns", "kv", "qkv_layer", "kv_layer"] = "off"
     per_call: bool = False  # forward overrules the constructor
     focus: str = ""  # the clause that the case's data are made for
+    context_ranks: int = 1  # that share each sequence
     ordinary: bool = True  # its data are not a probe
 
     position = 6
@@ -43,7 +44,7 @@ class DotProductAttention(WithAttention):
         } | self.score_operands()
 
     def compose(self) -> list[Stage]:
-        return [self.attention(tuple(self.inputs), "output")]
+        return [replace(self.attention(tuple(self.inputs), "output"), ranks=self.context_ranks)]
 
     @property
     def dtypes(self) -> dict[str, str]:
@@ -96,6 +97,8 @@ class DotProductAttention(WithAttention):
         return positional, keywords
 
     def clauses(self, tensor: str) -> tuple[str, str]:
+        if self.context_ranks > 1:
+            return "CP-1", ""
         if self.focus:
             return self.focus, ""
         return "ATT-7" if tensor == "output" else "ATT-15", "ATT-9"
