@@ -8,12 +8,14 @@ if TYPE_CHECKING:
     from conformance.live.shadow import shadow
     from conformance.live.swap import from_reference, to_reference
     from conformance.pytest_items import contract_tests
+    from conformance.stand_in import as_transformer_engine
     from conformance.subjects.adapter import attention_layer
     from conformance.virtual_gpu.session import simulate
 
 __all__ = [
     "Checker",
     "Verdict",
+    "as_transformer_engine",
     "assert_conforms",
     "attention_layer",
     "check",
@@ -28,6 +30,7 @@ __all__ = [
 _MODULES = {
     "Checker": "conformance.anylayer",
     "Verdict": "conformance.anylayer",
+    "as_transformer_engine": "conformance.stand_in",
     "assert_conforms": "conformance.anylayer",
     "attention_layer": "conformance.subjects.adapter",
     "check": "conformance.anylayer",

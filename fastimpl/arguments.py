@@ -33,7 +33,7 @@ def refuse_options(layer: str, options: Mapping[str, Any]) -> None:
     for name, value in options.items():
         if not (name.startswith("ub_") or name == "symmetric_ar_type"):
             raise TypeError(f"{layer} got an unexpected keyword argument {name!r}")
-        if value:
+        if value and name != "ub_name":  # That only labels the buffers that overlap would use.
             raise NotImplementedError(f"{layer} has no communication overlap, so it cannot take {name}")
 
 

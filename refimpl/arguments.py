@@ -101,11 +101,11 @@ def _check_tensor(
 
 
 def refuse_overlap(layer: str, options: Mapping[str, Any]) -> None:
-    """Communication overlap can be left off, and nothing more."""
+    """Communication overlap can be left off, and nothing more. `ub_name` is then only a label."""
     for name, value in options.items():
         if not name.startswith("ub_") and name != "symmetric_ar_type":
             raise TypeError(f"{layer}() got an unexpected keyword argument {name!r}")
-        if value:
+        if value and name != "ub_name":
             raise NotImplementedError(f"{name}={value!r}: communication overlap is not supported")
 
 

@@ -7,6 +7,7 @@ import sys
 
 import click
 
+from conformance import stand_in
 from conformance.errors import UsageError
 from conformance.virtual_gpu import session
 from conformance.virtual_gpu.ledger import Summary
@@ -41,6 +42,11 @@ from conformance.virtual_gpu.settings import DEFAULT_ARCH, GPUS, Settings
     is_flag=True,
     help="COMMAND provokes hazards or faults on purpose, and catches them: keep its exit status.",
 )
+@click.option(
+    "--transformer-engine",
+    type=click.Choice(stand_in.IMPLEMENTATIONS),
+    help="What `import transformer_engine` gives.",
+)
 @click.argument("program", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 def command(
     arch: str,
@@ -48,6 +54,7 @@ def command(
     every_config: bool,
     waive: tuple[tuple[str, str], ...],
     expect_faults: bool,
+    transformer_engine: str | None,
     program: tuple[str, ...],
 ) -> None:
     """Run a program that was written for a GPU, unchanged, with its kernels in the simulator.
@@ -64,9 +71,12 @@ def command(
     except ValueError as error:
         raise UsageError(str(error)) from error
     with waivers, session.with_ledger(chosen) as chosen:
-        status = _run(program, os.environ | session.environment(chosen))
+        engine = {stand_in.VARIABLE: transformer_engine} if transformer_engine else {}
+        status = _run(program, os.environ | session.environment(chosen) | engine)
         summary = Summary(arch)
         summary.read(chosen.ledger)
+    if transformer_engine:
+        summary.notes[f"{transformer_engine} stood in for Transformer Engine, none of whose code ran."] = 1
     click.echo(summary.text(succeeded=status == 0), err=True)
     if status == 0 and summary.faults and not expect_faults:
         click.echo("So the exit status is 1. If it provokes them on purpose, pass --expect-faults.", err=True)

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+from conformance import stand_in
 from conformance.errors import UsageError
 from conformance.subjects import planting
 from conformance.subjects.subject import UPSTREAM_ENVIRONMENT, Subject, from_module
@@ -28,6 +29,8 @@ def load(name: str) -> Subject:
     """`name` is a built-in subject, an importable module, the path of a .py file, or a planted entry."""
     if name.startswith(("fault:", "variant:")):
         return planting.load(name)
+    if name.startswith("transformer_engine") and (ours := stand_in.standing_in()):
+        raise UsageError(f"{ours} stands in for Transformer Engine here, so {name} cannot be checked")
     if name == "transformer_engine":
         os.environ.update(UPSTREAM_ENVIRONMENT | os.environ)
     try:

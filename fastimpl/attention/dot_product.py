@@ -277,6 +277,10 @@ class DotProductAttention(Layer):
 
         return taped(tracked)  # `checkpoint` restores only the default generators for its replay.
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """There is nothing in `_extra_state`, and Megatron saves none."""
+        super()._load_from_state_dict({f"{prefix}_extra_state": None} | state_dict, prefix, *args)
+
     def extra_repr(self) -> str:
         return (
             f"heads={self.num_attention_heads}, groups={self.num_gqa_groups}, "

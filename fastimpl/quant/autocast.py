@@ -68,8 +68,12 @@ class _Current:
 current = _Current()
 
 
+def current_mode() -> AutocastMode | None:
+    """That of the innermost `autocast`, if that quantizes or calibrates."""
+    return current.mode
+
+
 def current_recipe() -> Recipe | None:
-    """The recipe of the innermost `autocast`, if that quantizes or calibrates."""
     return current.mode and current.mode.recipe
 
 

@@ -1,6 +1,7 @@
 """FP8 recipes: plain descriptions of how each tensor is scaled."""
 
 import enum
+import functools
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -125,6 +126,16 @@ def accumulates_fast(recipe: Recipe) -> bool:
 def multiple_of(recipe: Recipe) -> int:
     """What every summed dimension must be a multiple of (FP-16)."""
     return 32 if isinstance(recipe, MXFP8BlockScaling) else 16
+
+
+@functools.cache
+def kind_of(cls: type) -> type:
+    """The recipe of ours that `cls` is or derives from. State belongs to that, whatever the subclass."""
+    return (
+        cls
+        if cls.__module__ == __name__
+        else kind_of(next(b for b in cls.__bases__ if issubclass(b, Recipe)))
+    )
 
 
 def checked(recipe: Recipe | None) -> Recipe:

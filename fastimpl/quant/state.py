@@ -9,7 +9,7 @@ import torch
 from fastimpl.kernels.quantize import Quantizer as Rule
 from fastimpl.quant.delayed_scaling import BACKWARD_ROLES, FORWARD_ROLES, DelayedScales
 from fastimpl.quant.quantizer import rule_of
-from fastimpl.quant.recipe import DelayedScaling, Recipe
+from fastimpl.quant.recipe import DelayedScaling, Recipe, kind_of
 from fastimpl.quantized_tensor import Forms, QuantizedTensor
 
 FORWARD, BACKWARD = "scaling_fwd", "scaling_bwd"
@@ -68,7 +68,7 @@ class Fp8State:
             self.cache.clear()
 
     def adopt(self, recipe: Recipe, device: torch.device) -> None:
-        self.become(type(recipe))
+        self.become(kind_of(type(recipe)))
         if isinstance(recipe, DelayedScaling):
             for key, roles in ((FORWARD, FORWARD_ROLES), (BACKWARD, BACKWARD_ROLES)):
                 if key not in self.scalings:

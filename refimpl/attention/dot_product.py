@@ -260,6 +260,12 @@ class DotProductAttention(Layer):
 
         return as_first_time(draw)  # A checkpoint winds back the default generator, but not the tracker.
 
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        state_dict.setdefault(f"{prefix}_extra_state", None)  # Megatron's checkpoints leave it out.
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
     def extra_repr(self) -> str:
         heads = f"heads={self.num_attention_heads}, groups={self.num_gqa_groups}"
         return f"{heads}, {self.qkv_format}, {self.attn_mask_type}"

@@ -53,10 +53,15 @@ mode: ContextVar[AutocastMode | None] = ContextVar("mode", default=None)
 weight_storage: ContextVar[WeightStorage | None] = ContextVar("weight_storage", default=None)
 
 
-def current_recipe() -> Recipe | None:
-    """The recipe of the innermost `autocast`, if that quantizes or calibrates."""
+def current_mode() -> AutocastMode | None:
+    """That of the innermost `autocast`, if that quantizes or calibrates."""
     now = mode.get()
-    return now.recipe if now is not None and (now.enabled or now.calibrating) else None
+    return now if now is not None and (now.enabled or now.calibrating) else None
+
+
+def current_recipe() -> Recipe | None:
+    now = current_mode()
+    return None if now is None else now.recipe
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from ..recompute import in_backward
 from . import autocast, extra_state
 from .autocast import WeightStorage
 from .call import Fp8Call, Fp8Options
-from .recipe import DelayedScaling, Recipe
+from .recipe import DelayedScaling, Recipe, kind_of
 from .state import Fp8State
 
 
@@ -134,4 +134,5 @@ def check_weight_shapes(sites: Sequence[GemmSite], recipe: Recipe) -> None:
 
 def stores_alike(a: Recipe, b: Recipe) -> bool:
     """Whether a weight that is quantized for one recipe serves the other."""
-    return type(a) is type(b) and getattr(a, "w_block_scaling_dim", 0) == getattr(b, "w_block_scaling_dim", 0)
+    same_blocks = getattr(a, "w_block_scaling_dim", 0) == getattr(b, "w_block_scaling_dim", 0)
+    return kind_of(a) is kind_of(b) and same_blocks

@@ -141,6 +141,11 @@ class MXFP8BlockScaling(Recipe):
         return MXFP8Quantizer(self.fp8_dtype(role))
 
 
+def kind_of(recipe: Recipe) -> type[Recipe]:
+    """Which of the four it is. A subclass, such as Megatron's, shares state with its base."""
+    return next(cls for cls in type(recipe).__mro__ if cls.__module__ == __name__)
+
+
 def choose_recipe(recipe: Any) -> Recipe:
     """Delayed scaling by default, on every device, so that a script gives the same numbers everywhere."""
     if recipe is None:

@@ -9,7 +9,7 @@ from ..quantized_tensor import Quantized, QuantizedTensor
 from ..sharding.tensor_parallel import Group
 from .delayed_scaling import DelayedScales
 from .quantizer import Float8BlockQuantizer, Float8Quantizer, Quantizer
-from .recipe import BACKWARD_ROLES, FORWARD_ROLES, DelayedScaling, Recipe, Role
+from .recipe import BACKWARD_ROLES, FORWARD_ROLES, DelayedScaling, Recipe, Role, kind_of
 
 DIRECTIONS = {"scaling_fwd": FORWARD_ROLES, "scaling_bwd": BACKWARD_ROLES}
 
@@ -32,7 +32,7 @@ class Fp8State:
 
     def adopt(self, recipe: Recipe, device: torch.device) -> None:
         """Get ready to run under `recipe`. Delayed scaling starts with scales of 1 and an empty history."""
-        self.become(type(recipe))
+        self.become(kind_of(recipe))
         if not isinstance(recipe, DelayedScaling):
             return
         with torch.inference_mode(False):  # Training may follow, and must be able to update them.

@@ -18,6 +18,13 @@ def _simulate_once_torch_is_imported() -> None:
     AfterImport("torch", _join)
 
 
+def _stand_in_for_transformer_engine() -> None:
+    from conformance import stand_in
+
+    if name := os.environ.get(stand_in.VARIABLE):
+        stand_in.as_transformer_engine(name)
+
+
 def _join(_torch: object) -> None:
     from conformance.virtual_gpu import session
 
@@ -39,4 +46,5 @@ def _run_the_users_own() -> None:
 
 
 _simulate_once_torch_is_imported()
+_stand_in_for_transformer_engine()
 _run_the_users_own()
