@@ -27,7 +27,9 @@ _CLAUSES = [
     Clause("RUN-2", "A bad call is not silent", STATE,
            "An input of the wrong width, or splits that are negative, too few or do not add up, raise and "
            "leave `main_grad` alone. Splits in a tensor may give an all-NaN output instead. Without a "
-           "`main_grad`, a fused layer raises or delivers the gradient to `.grad`."),
+           "`main_grad`, a fused layer raises or delivers the gradient to `.grad`. Under the claim "
+           "`defined_edges`, a bad routing, row map, order of chunks or target raises, or gives an output "
+           "that is not finite."),
 
     Clause("API-6", "Parameters have the agreed names and shapes", STATE,
            "The parameters have Transformer Engine's names and shapes and the dtype that was asked for, "
@@ -267,6 +269,34 @@ _CLAUSES = [
            "bias. Together their outputs and gradients are one rank's, by `p2p` with its sends batched or "
            "not, `all_gather` or `a2a`. Partial results may be rounded to the activation dtype. A sink's "
            "gradient is the sum of the ranks', or is whole on each."),
+
+    Clause("MOE-1", "Permuted rows are sorted by expert, and then by token", BITWISE,
+           "Each is a copy of its token's row, and carries that route's probability. In an index map -1 is "
+           "no expert, and the rows beyond `num_out_tokens` are dropped. `row_id_map` is opaque."),
+    Clause("MOE-2", "A token's gradient is the sum of its rows'", VALUE,
+           "The sum is taken in fp32, or for an index map perhaps in the activation dtype. A probability "
+           "gets the gradient of its row's."),
+    Clause("MOE-3", "Unpermuting adds each token's weighted rows", VALUE,
+           "The output, and the gradients of the rows and of `merging_probs`, match the reference. Products "
+           "and sums are fp32, or for an index map perhaps in the activation dtype."),
+    Clause("MOE-4", "What is not routed is zero", BITWISE,
+           "A token without a row has a zero output and gradient, and a probability that is not routed has a "
+           "zero gradient, also on a rank with no rows. Under the claim `defined_edges`, so have spare rows."),
+    Clause("MOE-5", "Chunks are taken in the given order", BITWISE,
+           "Chunk i of the result is chunk `sorted_index[i]` of the input, with its probabilities. Backward "
+           "puts each back. Chunks may be empty."),
+    Clause("MOE-6", "Padding adds rows of zeros, and unpadding drops them", BITWISE,
+           "Each expert's rows are followed by zeros up to a multiple of `align_size`, by default 16. An "
+           "empty expert stays empty. Each layer's backward is the other layer."),
+    Clause("CE-1", "The cross-entropy matches the reference", VALUE,
+           "The loss is fp32, with smoothing spread over all classes. The mean has shape [1], counts only the "
+           "rows that are not ignored, and is 0 without any. Logits may be far from 0, or -inf."),
+    Clause("CE-2", "The logits' gradient matches the reference", VALUE,
+           "It is the softmax less the smoothed target, times the gradient of that row's loss."),
+    Clause("CE-3", "An ignored row has no loss and no gradient", BITWISE,
+           "Both are exactly zero, whatever its logits hold."),
+    Clause("CE-4", "A sharded vocabulary gives the unsharded results", VALUE,
+           "Every rank gets the whole loss, and its shard of the gradient, within the bounds of one rank."),
 ]
 # fmt: on
 

@@ -46,7 +46,7 @@ from fastimpl.transformer import TransformerLayer
 pickled_names.register()
 
 CONFORMANCE = {
-    "claims": ["deterministic", "batch_invariant", "shared_placeholder", "quantizers", "capturable"],
+    "claims": ["deterministic", "batch_invariant", "shared_placeholder", "quantizers", "capturable", "defined_edges"],
     "simulated": True,
 }
 

@@ -49,7 +49,7 @@ from .transformer import TransformerLayer
 pickled_names.register()
 
 # Not "batch_invariant": torch's matmul chooses its order of summation by shape.
-CONFORMANCE = {"claims": ["deterministic", "shared_placeholder", "quantizers"]}
+CONFORMANCE = {"claims": ["deterministic", "shared_placeholder", "quantizers", "defined_edges"]}
 
 __all__ = [
     "DelayedScaling",

@@ -34,7 +34,7 @@ def has_outliers(case: Case) -> bool:
 def fixed_options(case: Case) -> dict[str, Any]:
     """What a multi-rank case of a layer has to spell."""
     layer = case.description
-    if layer.wraps or takes(case.layer, "context"):
+    if layer.wraps or takes(case.layer, "context") or layer.shards_classes:
         return {}
     fixed: dict[str, Any] = {"splits": (32, 0, 64)} if layer.grouped else {"rows": SHARED}
     fixed["data"] = "integers"
@@ -99,6 +99,8 @@ def why_invalid(case: Case) -> str | None:
         return "it needs ranks" if needy else None
     if takes(case.layer, "context") and case.world_size <= MAX_RANKS:
         return context_rules.why_invalid(case)
+    if case.description.shards_classes:
+        return _why_no_shards(case)
     fixed = fixed_options(case)
     if reason := next((reason for broken, reason in _RULES if broken(case)), None):
         return reason
@@ -109,3 +111,12 @@ def why_invalid(case: Case) -> str | None:
         if name not in (*_FREE, *fixed) and value not in (spec.default, *_LIMITED.get(name, ())):
             return f"ranks does not go with {name}" + ("" if value is True else f"-{spell(value)}")
     return None
+
+
+def _why_no_shards(case: Case) -> str | None:
+    """Each rank judges such a case by itself, so its data need not be exact."""
+    if case.world_size > MAX_RANKS:
+        return f"the limit is {MAX_RANKS} ranks"
+    if case.width % case.ranks:
+        return "the ranks must have equal shares of the width"
+    return "ranks takes no check and no other stream" if (case.also, case.stream) != ("none", "default") else None

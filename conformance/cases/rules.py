@@ -6,6 +6,7 @@ from collections.abc import Callable
 from conformance.cases import attention_rules, rank_rules
 from conformance.cases.case import Case
 from conformance.layers.description import Layer
+from conformance.layers.experts import BEYOND_UPSTREAM
 from conformance.layers.options import OPTIONS, takes
 from conformance.layers.recipes import RECIPES, REPLACEMENTS
 
@@ -59,7 +60,7 @@ RULES: list[tuple[Callable[[Case], object], str]] = [
         "a cast would narrow a parameter that has a dtype of its own",
     ),
     (
-        lambda c: not c.description.has_rows and c.also in ("misuse", "cat"),
+        lambda c: not c.description.has_rows and (c.also == "cat" or (c.also == "misuse" and not c.description.mistakes)),
         "this check needs a layer whose input is a matrix",
     ),
     (
@@ -327,3 +328,10 @@ def beyond_upstream(case: Case) -> bool:
         or (case.fp8 and case.fp8_grad and case.description.norm)
         or (case.stored != "off" and {"load", *REPLACEMENTS} & set(case.life))
     )
+
+
+def claim_needed(case: Case) -> str:
+    """The claim, if any, without which a subject need not take the case."""
+    if case.also == "misuse" and case.description.mistakes:
+        return BEYOND_UPSTREAM  # Transformer Engine's kernels would leave their buffers.
+    return "quantizers" if beyond_upstream(case) else case.description.claim

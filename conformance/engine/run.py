@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from conformance.cases.case import Case
-from conformance.cases.rules import beyond_upstream
+from conformance.cases.rules import claim_needed
 from conformance.devices import Device
 from conformance.engine import ranks
 from conformance.engine.checks import follow_up
@@ -33,8 +33,8 @@ def run_case(case: Case, subject: Subject, device: Device) -> Record:
     )
     log, started = FindingLog(), time.perf_counter()
     try:
-        if beyond_upstream(case) and "quantizers" not in subject.claims:
-            raise Unsupported("the case is only for subjects that claim quantizers")
+        if (claim := claim_needed(case)) and claim not in subject.claims:
+            raise Unsupported(f"the case is only for subjects that claim {claim}")
         device.activate()
         if case.fp8 or case.nested:
             require_recipe(subject, RECIPES[case.recipe if case.fp8 else IGNORED_RECIPE])

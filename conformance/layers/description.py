@@ -65,6 +65,7 @@ class Layer:
     without: ClassVar[tuple[str, ...]] = ()  # options of a case that it lacks, though its bases have them
     function: ClassVar[str] = ""  # the name of the plain function that it describes, in place of a class
     takes_dtype: ClassVar[bool] = True  # the constructor takes `params_dtype`
+    shards_classes: ClassVar[bool] = False  # on several ranks, each has a part of the input's last dimension
     has_rows: ClassVar[bool] = True  # its tensors are matrices, with any leading dimensions; see `Operation`
 
     # What a description states
@@ -127,6 +128,21 @@ class Layer:
     def outputs(self) -> tuple[str, ...]:
         """The stages' results that forward returns, in order. The first is "output"."""
         return ("output",)
+
+    @property
+    def extras(self) -> dict[str, Any]:
+        """What forward returns after its outputs, each with its value, or with None if it is opaque."""
+        return {}
+
+    @property
+    def claim(self) -> str:
+        """The claim, if any, without which a subject need not take this call."""
+        return ""
+
+    @property
+    def mistakes(self) -> dict[str, str]:
+        """Statements that each make the call a bad one. An operand's name in braces is its variable."""
+        return {}
 
     def compose(self) -> list[Stage]:
         """The stages, in the order of forward."""
@@ -239,12 +255,12 @@ class Layer:
     def results(self) -> tuple[str, ...]:
         """All that forward returns."""
         first, *others = self.outputs
-        return (first, RETURNED_BIAS, *others) if self.returned_bias else self.outputs
+        return (first, RETURNED_BIAS, *others) if self.returned_bias else (*self.outputs, *self.extras)
 
     def named_outputs(self, result: Any) -> dict[str, Any]:
         """Of what forward has returned."""
         parts = result if isinstance(result, tuple) else (result,)
-        return {name: part for name, part in zip(self.results, parts, strict=False) if name != RETURNED_BIAS}
+        return {name: part for name, part in zip(self.results, parts, strict=False) if name in self.outputs}
 
     @property
     def init_methods(self) -> tuple[str, ...]:

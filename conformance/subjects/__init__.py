@@ -16,6 +16,7 @@ from conformance.subjects.subject import UPSTREAM_ENVIRONMENT, Subject, from_mod
 BUILT_IN = {
     "transformer_engine": "transformer_engine.pytorch",
     "transformer_engine_cpu": "conformance.subjects.transformer_engine_cpu",
+    "transformer_engine_triton": "conformance.subjects.transformer_engine_triton",
     "fsdp1": "conformance.subjects.fsdp1",
     "fsdp2": "conformance.subjects.fsdp2",
     "torch_nn": "conformance.subjects.torch_nn",

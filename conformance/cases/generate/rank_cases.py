@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from conformance.cases.case import Case
-from conformance.cases.generate import context
+from conformance.cases.generate import context, experts
 from conformance.cases.generate.axes import own
 from conformance.cases.rank_rules import MAX_RANKS, fixed_options
 from conformance.cases.rules import why_invalid
@@ -54,6 +54,7 @@ def cases() -> Iterator[Case]:
         yield from (case for case in found if not why_invalid(case))
     yield from _subgroups()
     yield from sorted(context.cases(), key=lambda case: case.world_size)
+    yield from experts.on_ranks()
 
 
 def _subgroups() -> Iterator[Case]:

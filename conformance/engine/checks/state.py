@@ -6,7 +6,9 @@ from dataclasses import replace
 from conformance.cases.case import Case
 from conformance.engine.checks.trial import Trial
 from conformance.engine.drive.phrases import listed, variable
+from conformance.engine.drive.phrases import variable
 from conformance.engine.judge.lockstep import Judge
+from conformance.engine.signals import is_device_fault
 from conformance.layers.description import RETURNED_BIAS
 
 
@@ -70,6 +72,10 @@ def _mistakes(case: Case) -> dict[str, tuple[tuple[int, ...], int]]:
 
 def misuse(judge: Judge) -> None:
     case = judge.case
+    if not judge.layer.has_rows:
+        for label, statement in judge.layer.mistakes.items():
+            _with_a_mistake(Trial(judge, steps=1), label, statement)
+        return
     for label, (splits, extra) in _mistakes(case).items():
         trial = Trial(judge, steps=1)
         code = trial.code
@@ -86,6 +92,20 @@ def misuse(judge: Judge) -> None:
         trial.require("RUN-2", f"main_grad after {label}", [], '[f"{n} changed" for n in buffers.changed()]')
     if case.fused:
         _without_main_grad(Trial(judge, steps=1))
+
+
+def _with_a_mistake(trial: Trial, label: str, statement: str) -> None:
+    code, layer = trial.code, trial.code.layer
+    inputs = code.inputs(trial.call)
+    code.say(statement.format(**{name: variable(name, trial.call) for name in (*layer.inputs, *layer.constants)}))
+    with code.block("try"):
+        code.call(trial.call, inputs)
+        code.say(f"refused, raised = not {trial.output}.isfinite().all(), None")
+    with code.block("except Exception as error"):
+        code.say("refused, raised = True, error")
+    if (raised := trial.loop.evaluate("raised")) and is_device_fault(raised):
+        raise raised
+    trial.require("RUN-2", label, "refused", '"refused" if refused else "accepted"')
 
 
 def _without_main_grad(trial: Trial) -> None:

@@ -37,7 +37,7 @@ def strides_of(shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
         return (1, max(lead[0], 1))
     pitch = {"sliced": width + 24, "strided": 2 * width + 1}.get(layout, width)
     if layout == "vast":
-        pitch = -(-(VAST // (math.prod(lead) - 1) + width) // 16) * 16
+        pitch = -(-(VAST // max(math.prod(lead) - 1, 1) + width) // 16) * 16
     # With more dimensions, what is transposed is the order of the leading ones, as in [batch, sequence].
     order = range(len(lead)) if layout == "transposed" else reversed(range(len(lead)))
     strides = [0] * len(lead)

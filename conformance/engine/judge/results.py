@@ -22,6 +22,10 @@ def judge_results(values: ValueJudge, loop: TrainingLoop, call: Call) -> None:
         require_shape(name, output, shape, Target(f"{spelled}.shape", owner=name))
         values.log.mark("API-8")
         values.judge_dtype(name, output, Target(f"{spelled}.dtype", owner=name))
+    for name, expected in data.layer_of(call).extras.items():
+        if expected is not None:
+            found = f"list({variable(name, call)})"
+            values.log.require("API-8", name, expected, loop.evaluate(found), Target(found, owner=name))
     if layer.returned_bias:
         target = Target(f"[(bias.dtype, bias.tolist()) for bias in {variable(RETURNED_BIAS, call)}]")
         values.judge_returned_biases(loop.of(RETURNED_BIAS, call), list(data.returned_bias(call)), target)

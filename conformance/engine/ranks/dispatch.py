@@ -11,7 +11,7 @@ from conformance.cases.case import Case
 from conformance.devices import Device
 from conformance.engine.drive.settings import torch_settings
 from conformance.engine.finding_log import FindingLog
-from conformance.engine.ranks import context, parallel, wrapper
+from conformance.engine.ranks import context, parallel, vocabulary, wrapper
 from conformance.engine.ranks.pool import POOL
 from conformance.engine.signals import Skipped
 from conformance.errors import UsageError
@@ -23,6 +23,8 @@ def judge_case(case: Case, subject: Subject, device: Device, log: FindingLog) ->
     kind = wrapper if case.description.wraps else parallel
     if case.context != "off":
         kind = context
+    if case.description.shards_classes:
+        kind = vocabulary
     kind.require_support(case, subject)
     _require_ranks(case, subject, device)
     seen = POOL.run(case.world_size, _on_rank, kind.observe, case, subject.name, device, gpu=device.is_gpu)
