@@ -280,8 +280,9 @@ _CLAUSES = [
            "The output, and the gradients of the rows and of `merging_probs`, match the reference. Products "
            "and sums are fp32, or for an index map perhaps in the activation dtype."),
     Clause("MOE-4", "What is not routed is zero", BITWISE,
-           "A token without a row has a zero output and gradient, and a probability that is not routed has a "
-           "zero gradient, also on a rank with no rows. Under the claim `defined_edges`, so have spare rows."),
+           "A token without a row has a zero output and gradient, and a probability that is not routed has "
+           "a zero gradient, also on a rank with no rows. Under the claim `defined_edges`, spare rows and "
+           "their gradients are zero too."),
     Clause("MOE-5", "Chunks are taken in the given order", BITWISE,
            "Chunk i of the result is chunk `sorted_index[i]` of the input, with its probabilities. Backward "
            "puts each back. Chunks may be empty."),
@@ -289,8 +290,8 @@ _CLAUSES = [
            "Each expert's rows are followed by zeros up to a multiple of `align_size`, by default 16. An "
            "empty expert stays empty. Each layer's backward is the other layer."),
     Clause("CE-1", "The cross-entropy matches the reference", VALUE,
-           "The loss is fp32, with smoothing spread over all classes. The mean has shape [1], counts only the "
-           "rows that are not ignored, and is 0 without any. Logits may be far from 0, or -inf."),
+           "The loss is fp32, with smoothing spread over all classes. The mean has shape [1], counts only "
+           "the rows that are not ignored, and is 0 without any. Logits may be far from 0, or -inf."),
     Clause("CE-2", "The logits' gradient matches the reference", VALUE,
            "It is the softmax less the smoothed target, times the gradient of that row's loss."),
     Clause("CE-3", "An ignored row has no loss and no gradient", BITWISE,

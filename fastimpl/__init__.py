@@ -46,7 +46,14 @@ from fastimpl.transformer import TransformerLayer
 pickled_names.register()
 
 CONFORMANCE = {
-    "claims": ["deterministic", "batch_invariant", "shared_placeholder", "quantizers", "capturable", "defined_edges"],
+    "claims": [
+        "deterministic",
+        "batch_invariant",
+        "shared_placeholder",
+        "quantizers",
+        "capturable",
+        "defined_edges",
+    ],
     "simulated": True,
 }
 

@@ -119,4 +119,8 @@ def _why_no_shards(case: Case) -> str | None:
         return f"the limit is {MAX_RANKS} ranks"
     if case.width % case.ranks:
         return "the ranks must have equal shares of the width"
-    return "ranks takes no check and no other stream" if (case.also, case.stream) != ("none", "default") else None
+    return (
+        "ranks takes no check and no other stream"
+        if (case.also, case.stream) != ("none", "default")
+        else None
+    )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from conformance.cases import attention_rules, rank_rules
+from conformance.cases import attention_rules, expert_rules, rank_rules
 from conformance.cases.case import Case
 from conformance.layers.description import Layer
 from conformance.layers.experts import BEYOND_UPSTREAM
@@ -60,7 +60,10 @@ RULES: list[tuple[Callable[[Case], object], str]] = [
         "a cast would narrow a parameter that has a dtype of its own",
     ),
     (
-        lambda c: not c.description.has_rows and (c.also == "cat" or (c.also == "misuse" and not c.description.mistakes)),
+        lambda c: (
+            not c.description.has_rows
+            and (c.also == "cat" or (c.also == "misuse" and not c.description.mistakes))
+        ),
         "this check needs a layer whose input is a matrix",
     ),
     (
@@ -314,6 +317,8 @@ RULES += [
 
 def why_invalid(case: Case) -> str | None:
     """Why the case cannot exist, or None if it can."""
+    if reason := expert_rules.why_invalid(case):
+        return reason
     if not case.description.has_rows and (reason := case.description.why_invalid()):
         return reason  # the rules need its shapes
     broken = next((reason for breaks, reason in RULES if breaks(case)), None)
@@ -321,7 +326,7 @@ def why_invalid(case: Case) -> str | None:
     return broken or _why_no_life(case) or case.description.why_invalid() or rank_rules.why_invalid(case)
 
 
-def beyond_upstream(case: Case) -> bool:
+def _needs_quantizers(case: Case) -> bool:
     """Whether it asks for what Transformer Engine does not offer, and the claim `quantizers` promises."""
     return bool(
         (case.override != "off" and case.description.activation_stage)
@@ -334,4 +339,4 @@ def claim_needed(case: Case) -> str:
     """The claim, if any, without which a subject need not take the case."""
     if case.also == "misuse" and case.description.mistakes:
         return BEYOND_UPSTREAM  # Transformer Engine's kernels would leave their buffers.
-    return "quantizers" if beyond_upstream(case) else case.description.claim
+    return "quantizers" if _needs_quantizers(case) else case.description.claim

@@ -60,8 +60,9 @@ def _shard(ctx: click.Context, param: click.Parameter, value: str | None) -> tup
 def command(ctx: click.Context, out: Path, resume: bool, **values: Any) -> None:
     """Check SUBJECT against the contract, and write index.html, junit.xml and results.jsonl.
 
-    SUBJECT is fastimpl (the default), refimpl, transformer_engine, transformer_engine_cpu, torch_nn, an
-    importable module, or a path to a .py file. --case, --expect and --host can be repeated.
+    SUBJECT is fastimpl (the default), refimpl, transformer_engine, transformer_engine_cpu,
+    transformer_engine_triton, torch_nn, an importable module, or a path to a .py file. --case, --expect and
+    --host can be repeated.
     """
     from conformance.runner.run import execute, saved_settings  # pytest is slow to import for --help
 

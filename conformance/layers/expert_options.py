@@ -37,7 +37,7 @@ def _order(c: Any) -> dict[str, Any]:
     """One cycle through all chunks, so that from three chunks on it is not its own inverse."""
     cycle = _shuffled(len(c.chunks), random.Random(c.seed))
     following = dict(zip(cycle, cycle[1:] + cycle[:1], strict=True))
-    return {"order": [following[place] for place in range(len(cycle))]} if c.order == "shuffled" else {"order": sorted(cycle)}
+    return {"order": [following[place] if c.order == "shuffled" else place for place in range(len(cycle))]}
 
 
 def _probs(c: Any) -> dict[str, Any]:

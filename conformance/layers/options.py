@@ -11,6 +11,7 @@ from conformance.layers.attention_options import AttentionOptions
 from conformance.layers.bases import NormAlone, WithFusedNorm, WithGemm, WithNorm, WithPieces
 from conformance.layers.description import Layer
 from conformance.layers.kinds.dot_product_attention import DotProductAttention
+from conformance.layers.expert_options import ExpertOptions
 from conformance.layers.kinds.grouped_linear import GroupedLinear
 from conformance.layers.kinds.layernorm_linear import LayerNormLinear
 from conformance.layers.kinds.layernorm_mlp import LayerNormMLP
@@ -228,7 +229,7 @@ class CommonOptions:
 
 
 @dataclass(frozen=True)
-class Options(AttentionOptions, CommonOptions):
+class Options(ExpertOptions, AttentionOptions, CommonOptions):
     """An id spells the options of the last base first."""
 
     def settings(self) -> dict[str, Any]:

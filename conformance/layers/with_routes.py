@@ -25,7 +25,9 @@ class MovesRows(Operation):
 
     @property
     def dtypes(self) -> dict[str, str]:
-        return super().dtypes | (dict.fromkeys(self.outputs[1:], self.probs_dtype) if self.probs_dtype else {})
+        return super().dtypes | (
+            dict.fromkeys(self.outputs[1:], self.probs_dtype) if self.probs_dtype else {}
+        )
 
     @staticmethod
     def read_probs_dtype(arguments: Mapping[str, Any]) -> str:
@@ -33,7 +35,9 @@ class MovesRows(Operation):
         if probs is None or probs.dtype == arguments["inp"].dtype:
             return ""
         if probs.element_size() != 4:
-            raise ValueError(f"its probabilities are {probs.dtype}, and neither fp32 nor of the input's dtype")
+            raise ValueError(
+                f"its probabilities are {probs.dtype}, and neither fp32 nor of the input's dtype"
+            )
         return "fp32"
 
 
@@ -44,7 +48,9 @@ class WithRoutes(MovesRows):
     choices: list[list[int]] = field(default_factory=list)
     experts: int = 1
     top: int = 1  # the columns of an index map
-    form: str = "mask"  # "mask" in int32, "bool", "index", or "inferred" for an index map and 0 rows asked for
+    form: str = (
+        "mask"  # "mask" in int32, "bool", "index", or "inferred" for an index map and 0 rows asked for
+    )
     spare: int = 0  # the rows asked for beyond those that are routed; an index map may ask for fewer
 
     @property
@@ -96,7 +102,9 @@ class WithRoutes(MovesRows):
             "only an index map can ask for fewer rows": self.spare < 0 and self.form != "index",
             "an index map takes 0 rows to mean all": self.form == "index" and self.rows < bool(self.choices),
             "inferred has no spare rows to ask for": self.form == "inferred" and self.spare,
-            "an expert does not exist": any(not -1 <= e < self.experts for each in self.choices for e in each),
+            "an expert does not exist": any(
+                not -1 <= e < self.experts for each in self.choices for e in each
+            ),
         }
         return next((reason for reason, holds in reasons.items() if holds), None) or super().why_invalid()
 
@@ -108,7 +116,9 @@ class Permutation(WithRoutes):
 
     def permutation(self) -> Move:
         tokens, rows = self.routes[0], list(range(len(self.routes[0])))
-        return Move(("input",), "output", "permutation", (self.rows, self.width), tokens, rows, [], self.is_index)
+        return Move(
+            ("input",), "output", "permutation", (self.rows, self.width), tokens, rows, [], self.is_index
+        )
 
     @property
     def extras(self) -> dict[str, Any]:
@@ -123,8 +133,8 @@ class Permutation(WithRoutes):
     def mistakes(self) -> dict[str, str]:
         if self.is_index:
             return {"an expert below -1": "{routing_map}[0, 0] = -2"}
-        has_room = self.rows == len(self.choices) * self.experts
-        return {} if has_room else {"more routes than rows": "{routing_map}.fill_(1)"}
+        can_overflow = 0 < self.rows < len(self.choices) * self.experts
+        return {"more routes than rows": "{routing_map}.fill_(1)"} if can_overflow else {}
 
     def clauses(self, tensor: str) -> tuple[str, str]:
         return "MOE-1" if tensor in self.outputs else "MOE-2", "MOE-4"
@@ -134,7 +144,10 @@ class Permutation(WithRoutes):
         x, routing, asked = arguments["inp"], arguments["routing_map"], int(arguments["num_out_tokens"])
         choices, experts = routing.tolist(), routing.shape[1]
         if arguments.get("map_type") == "index":
-            form, experts = "index" if asked else "inferred", max([experts, *(max(each) + 1 for each in choices)])
+            form, experts = (
+                "index" if asked else "inferred",
+                max([experts, *(max(each) + 1 for each in choices)]),
+            )
         else:
             form, choices = "mask", [[e for e, routed in enumerate(each) if routed] for each in choices]
         layer = cls([x.shape[1]], cls.read_probs_dtype(arguments), choices, experts, routing.shape[1], form)
@@ -178,11 +191,16 @@ class ChunkSort(WithChunks):
         starts = self.starts(self.chunks)
         sources = [row for chunk in self.order for row in range(starts[chunk], starts[chunk + 1])]
         rows = len(sources)
-        return Move((name,), output, "sorting of chunks", (rows, *trailing), sources, list(range(rows)), [], False)
+        return Move(
+            (name,), output, "sorting of chunks", (rows, *trailing), sources, list(range(rows)), [], False
+        )
 
     @property
     def mistakes(self) -> dict[str, str]:
-        found = {"sizes that do not add up": "{split_sizes}[0] += 1", "no such chunk": "{sorted_index}[0] = -1"}
+        found = {
+            "sizes that do not add up": "{split_sizes}[0] += 1",
+            "no such chunk": "{sorted_index}[0] = -1",
+        }
         return found | ({"a chunk taken twice": "{sorted_index}.fill_(0)"} if self.order[1:] else {})
 
     def clauses(self, tensor: str) -> tuple[str, str]:

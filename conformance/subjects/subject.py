@@ -10,7 +10,14 @@ from conformance.errors import UsageError
 from conformance.plain_data import Mismatch, from_plain, known, must
 
 OURS = ("fastimpl", "refimpl")
-CLAIMS = ("deterministic", "batch_invariant", "shared_placeholder", "quantizers", "capturable", "defined_edges")
+CLAIMS = (
+    "deterministic",
+    "batch_invariant",
+    "shared_placeholder",
+    "quantizers",
+    "capturable",
+    "defined_edges",
+)
 # Transformer Engine asks cuBLAS for TF32 in every fp32 GEMM, and its unfused attention has 16-bit scores.
 # It cannot declare that itself.
 DECLARED_FOR = {"transformer_engine.pytorch": {"tf32": True, "narrow_scores": True}}

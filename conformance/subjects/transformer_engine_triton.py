@@ -16,7 +16,9 @@ __version__ = transformer_engine_cpu.__version__
 
 for _name in ("permutation", "cross_entropy"):
     _launchers = vars(importlib.import_module(f"{PYTORCH}.triton.{_name}"))
-    _launchers |= {name: TritonKernel(one) for name, one in _launchers.items() if isinstance(one, KernelInterface)}
+    _launchers |= {
+        name: TritonKernel(one) for name, one in _launchers.items() if isinstance(one, KernelInterface)
+    }
 
 _permutation = importlib.import_module(f"{PYTORCH}.permutation")
 

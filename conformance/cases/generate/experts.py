@@ -7,8 +7,10 @@ from conformance.cases.case import Case
 from conformance.cases.generate.directed import grid, valid
 from conformance.cases.rank_rules import MAX_RANKS
 from conformance.layers.registry import DESCRIPTIONS
+from conformance.layers.with_routes import MovesRows
 
 Grids = list[dict[str, Any]]
+KINDS = [kind for kind in DESCRIPTIONS.values() if issubclass(kind, MovesRows) or kind.shards_classes]
 
 # An entry applies to each layer that has its options. A list gives a case for each of its values.
 _QUICK: Grids = [
@@ -34,7 +36,12 @@ _QUICK: Grids = [
 ]
 _STANDARD: Grids = [
     {"routes": ["gaps", "full", "skewed", "none"], "routing_as": ["mask", "bool", "index", "inferred"]},
-    {"routes": ["gaps", "full", "skewed"], "routing_as": ["mask", "index"], "weighted": True, "dtype": ["fp16", "fp32"]},
+    {
+        "routes": ["gaps", "full", "skewed"],
+        "routing_as": ["mask", "index"],
+        "weighted": True,
+        "dtype": ["fp16", "fp32"],
+    },
     {"tokens": [1, 33, 2100], "experts": 3, "top": 2, "width": 8, "routing_as": ["mask", "index"]},
     {"tokens": 70, "experts": [33, 257, 1024], "top": 8, "width": 8, "routing_as": ["bool", "index"]},
     {"experts": [1, 40], "top": [1, 40], "routes": "full", "width": 16},
@@ -56,7 +63,11 @@ _STANDARD: Grids = [
     {"order": "kept"},
     {"align": [1, 3, 32, 128], "width": 8},
     {"smoothing": ["0", "1e-1", "1"], "mean": [False, True], "ignored": ["none", "some", "all", "own"]},
-    {"logits": ["shifted", "negative", "peaked", "rising", "poisoned"], "smoothing": "1e-1", "dtype": ["bf16", "fp32"]},
+    {
+        "logits": ["shifted", "negative", "peaked", "rising", "poisoned"],
+        "smoothing": "1e-1",
+        "dtype": ["bf16", "fp32"],
+    },
     {"logits": "normal", "width": [1, 2, 1031, 50257], "tokens": 2},
     {"logits": ["blocked", "rising"], "width": 40000, "tokens": 1},
     {"mean": True, "tokens": [0, 300], "width": 8},

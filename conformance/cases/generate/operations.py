@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from conformance.cases.case import Case
-from conformance.cases.generate import attention, rope
+from conformance.cases.generate import attention, experts, rope
 from conformance.cases.generate.directed import grid, own_cases, valid
 from conformance.layers.description import Layer
 from conformance.layers.kinds.dot_product_attention import DotProductAttention
@@ -16,6 +16,7 @@ GENERATORS: dict[type[Layer], Callable[[str, str, list[Case]], Iterator[Case]]] 
     DotProductAttention: attention.cases,
     RotaryPositionEmbedding: rope.angles,
     ApplyRotaryPosEmb: rope.rotation,
+    **dict.fromkeys(experts.KINDS, experts.cases),
 }
 
 _EVERY_OPERATION: dict[str, list[dict[str, Any]]] = {

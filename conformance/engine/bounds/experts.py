@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from conformance.engine.bounds.balls import STEP, Ball, Sum
-from conformance.engine.bounds.stages import Gradients, Setting
+from conformance.engine.bounds.setting import Gradients, Setting
 from conformance.engine.floats import SMALLEST_NORMAL
 from conformance.layers import experts
 
@@ -75,7 +75,9 @@ class CrossEntropy:
         chosen = x.where(is_target, 0).sum(-1, keepdim=True)
         loss, error = log_total - chosen, lse_error + 2 * STEP * (log_total.abs() + chosen.abs())
         if smoothing:
-            size = (x.abs() + distance).mean(-1, keepdim=True)  # the logits are added before or after the shift
+            size = (x.abs() + distance).mean(
+                -1, keepdim=True
+            )  # the logits are added before or after the shift
             loss = (1 - smoothing) * loss + smoothing * (log_total - x.mean(-1, keepdim=True))
             error = error + STEP * (smoothing * (classes + 4) * size + 2 * loss.abs())
         losses = self._of_counted(loss, error).map(lambda tensor: tensor[..., 0])

@@ -15,9 +15,10 @@ from torch import Tensor
 from conformance.engine.bounds import rope
 from conformance.engine.bounds.attention import Attention
 from conformance.engine.bounds.balls import STEP, Ball, Sum, plus
+from conformance.engine.bounds.experts import CrossEntropy, Move
 from conformance.engine.bounds.setting import Gradients, Setting
 from conformance.engine.floats import SMALLEST_NORMAL, U32
-from conformance.layers import attention, stages
+from conformance.layers import attention, experts, stages
 
 
 class StageBounds(Protocol):
@@ -246,4 +247,6 @@ BOUNDS: dict[type[stages.Stage], Callable[..., StageBounds]] = {
     attention.Attention: Attention,
     attention.Rotation: rope.Rotation,
     attention.Angles: rope.Angles,
+    experts.Move: Move,
+    experts.CrossEntropy: CrossEntropy,
 }

@@ -6,10 +6,8 @@ from dataclasses import replace
 from conformance.cases.case import Case
 from conformance.engine.checks.trial import Trial
 from conformance.engine.drive.phrases import listed, variable
-from conformance.engine.drive.phrases import variable
 from conformance.engine.judge.lockstep import Judge
 from conformance.engine.signals import is_device_fault
-from conformance.layers.description import RETURNED_BIAS
 
 
 def freed(judge: Judge) -> None:
@@ -19,8 +17,7 @@ def freed(judge: Judge) -> None:
     leaves = code.inputs(call)
     with code.block("with Allocations() as made"):
         code.call(call, [f"{leaf} * 1" for leaf in leaves])
-    if layer.returned_bias:
-        code.say(f"del {variable(RETURNED_BIAS, call)}")
+    code.say(*(f"del {variable(name, call)}" for name in layer.results if name not in layer.outputs))
     code.say(f"outputs = {listed(variable(name, call) for name in layer.outputs)}")
     code.say("torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])")
     trial.backward_dw()
@@ -97,7 +94,9 @@ def misuse(judge: Judge) -> None:
 def _with_a_mistake(trial: Trial, label: str, statement: str) -> None:
     code, layer = trial.code, trial.code.layer
     inputs = code.inputs(trial.call)
-    code.say(statement.format(**{name: variable(name, trial.call) for name in (*layer.inputs, *layer.constants)}))
+    code.say(
+        statement.format(**{name: variable(name, trial.call) for name in (*layer.inputs, *layer.constants)})
+    )
     with code.block("try"):
         code.call(trial.call, inputs)
         code.say(f"refused, raised = not {trial.output}.isfinite().all(), None")

@@ -42,7 +42,7 @@ class ParallelCrossEntropy(Operation):
     def arguments(self, tensors: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         logits = tensors["input"]
         if self.overwrite_input:  # The case's own logits must not change.
-            logits = Code(f"{logits}.clone(memory_format=torch.contiguous_format)")
+            logits = Code(f"torch.clone({logits}, memory_format=torch.contiguous_format)")
         keywords = {name: getattr(self, name) for name in _KEYWORDS}
         return [logits, tensors["target"]], {n: v for n, v in keywords.items() if v != self.defaults()[n]}
 

@@ -67,7 +67,7 @@ class MoeUnpermute(WithRoutes):
     def arguments(self, tensors: Mapping[str, Any]) -> Arguments:
         # Transformer Engine makes a map only if it may make a row.
         tokens, (rows, keywords) = len(self.choices), self.permute_arguments(max(self.rows, 1))
-        texts = [f"{tensors['input']}.new_zeros({tokens}, {self.width})", tensors["routing_map"], str(rows)]
+        texts = [f"torch.zeros({tokens}, 8, device=DEVICE)", tensors["routing_map"], str(rows)]
         texts += [f"{name}={value!r}" for name, value in keywords.items()]
         keywords |= {"merging_probs": tensors["probs"]} if self.weighted else {}
         row_id_map = Code(f"layers.moe_permute({', '.join(texts)})[1]")
@@ -80,13 +80,14 @@ class MoeUnpermute(WithRoutes):
 
     @property
     def claim(self) -> str:
-        """Transformer Engine leaves spare rows' gradient unwritten, and merges an index map only by weights."""
+        """Transformer Engine gives spare rows no gradient, and merges an index map only by weights."""
         unweighted = self.is_index and self.top > 1 and not self.weighted
         return BEYOND_UPSTREAM if unweighted or self.rows > len(self.routes[0]) else ""
 
     @property
     def mistakes(self) -> dict[str, str]:
-        return {"fewer rows than the map has": f"{{input}} = {{input}}[:{len(self.routes[0]) - 1}]"}
+        used = len(self.routes[0])
+        return {"fewer rows than the map has": f"{{input}} = {{input}}[:{used - 1}]"} if used else {}
 
     def clauses(self, tensor: str) -> tuple[str, str]:
         return "MOE-3", "MOE-4"
