@@ -10,8 +10,9 @@ from typing import Any
 from conformance.layers.attention_options import AttentionOptions
 from conformance.layers.bases import NormAlone, WithFusedNorm, WithGemm, WithNorm, WithPieces
 from conformance.layers.description import Layer
-from conformance.layers.kinds.dot_product_attention import DotProductAttention
 from conformance.layers.expert_options import ExpertOptions
+from conformance.layers.kinds.cross_entropy import ParallelCrossEntropy
+from conformance.layers.kinds.dot_product_attention import DotProductAttention
 from conformance.layers.kinds.grouped_linear import GroupedLinear
 from conformance.layers.kinds.layernorm_linear import LayerNormLinear
 from conformance.layers.kinds.layernorm_mlp import LayerNormMLP
@@ -223,8 +224,8 @@ class CommonOptions:
     late_group: bool = option(False, "The group comes from `set_tensor_parallel_group`.", layers=WithGemm,
                               reference=False)
     subgroup: bool = option(False, "The ranks form a group of their own, in a world whose first rank takes "
-                            "no part.", layers=(WithGemm, ShardedModule, DotProductAttention),
-                            reference=False)
+                            "no part.", reference=False,
+                            layers=(WithGemm, ShardedModule, DotProductAttention, ParallelCrossEntropy))
     # fmt: on
 
 

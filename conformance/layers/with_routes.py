@@ -17,7 +17,7 @@ class MovesRows(Operation):
 
     probs_dtype: str = no_keyword("fp32")
 
-    without: ClassVar[tuple[str, ...]] = (*Operation.without, "made", "hook", "ranks", "subgroup")
+    without: ClassVar[tuple[str, ...]] = (*Operation.without, "made", "hook", "ranks")
 
     @property
     def rounds_inside(self) -> bool:

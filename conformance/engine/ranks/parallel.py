@@ -121,11 +121,6 @@ def judge(case: Case, seen: list[RankResult], log: FindingLog) -> None:
     elif not any(result.malformed for result in seen):
         outcomes = {"a result" if result.iterations else "a refusal" for result in seen}
         log.require("TP-5", "reduce_amax=False", "a refusal", " and ".join(sorted(outcomes)), show=True)
-    adopt_findings(seen, log)
-
-
-def adopt_findings(seen: list[RankResult], log: FindingLog) -> None:
-    """Those that the ranks made by themselves."""
     for rank, result in enumerate(seen):
         for finding in result.findings:
             log.step, finding.message = finding.step, f"on rank {rank}, {finding.message}"
