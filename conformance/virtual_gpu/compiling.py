@@ -73,7 +73,7 @@ def _install_dynamo(patches: Patches, dynamo: Any) -> None:
 def _update_tables(patches: Patches, dynamo: Any) -> None:
     """Dynamo knows torch's functions by their identity, and may have met them outside this simulation."""
     cuda, interface = torch.cuda, dynamo.device_interface.CudaInterface
-    copies = {
+    copies: dict[str, Any] = {
         "Stream": cuda.Stream,
         "Event": cuda.Event,
         "device_count": cuda.device_count,

@@ -32,6 +32,11 @@ def tracing() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+def undisguising(kwargs: dict[str, Any]) -> dict[str, Any]:
+    device = kwargs.get("device")
+    return kwargs | {"device": undisguised(device)} if isinstance(device, torch.device) else kwargs
+
+
 def _record(original: Any, mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     device = (kwargs or {}).get("device")
     with Patches() as patches:
@@ -44,7 +49,5 @@ def _record(original: Any, mode: Any, op: Any, types: Any, args: Any = (), kwarg
 
 
 def _dispatch(original: Any, owner: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    if kwargs and kwargs.get("device") is not None:
-        kwargs = kwargs | {"device": undisguised(kwargs["device"])}
-    result = original(owner, op, types, args, kwargs or {})
+    result = original(owner, op, types, args, undisguising(kwargs or {}))
     return disguised(result) if op is torch.ops.prim.device.default else result

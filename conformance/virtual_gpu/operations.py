@@ -67,6 +67,7 @@ class Operations(TorchDispatchMode):
             return op(*args, **kwargs)
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass goes first, and what it runs comes back here
+        kwargs = fakes.undisguising(kwargs)  # a real tensor may be on its way to a fake one's device
         if not isinstance(op, OpOverload):
             return _run_higher_order(op, args, kwargs)
         if op._schema.name == "prims::device_put":  # the compiler's `to`

@@ -99,7 +99,7 @@ def install(patches: Patches) -> None:
         is_pinned=lambda tensor, device=None: hasattr(placement.storage_of(tensor), "_simulated_pinned"),
         record_stream=nothing,
     )
-    lazy: Any = torch.nn.parameter.UninitializedTensorMixin
+    lazy = torch.nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
     allowed = [getattr(Tensor, name) for name in ("to", "copy_", "type", "get_device")]
     patches.set(lazy, "_allowed_methods", lazy._allowed_methods + allowed)
     patches.wrap(Tensor, "_make_wrapper_subclass", _make_wrapper_subclass, static=True)

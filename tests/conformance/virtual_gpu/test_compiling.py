@@ -114,6 +114,12 @@ def test_no_compiled_code_outlives_its_simulation():
         assert generated(summary)
 
 
+def test_uncompiled_flex_attention_traces_real_tensors_beside_fake_ones(gpu):
+    query = randn(1, 1, 8, 16, requires_grad=True)
+    ways = flex_attention, functional.scaled_dot_product_attention
+    torch.testing.assert_close(*(torch.autograd.grad(way(query, query, query).sum(), query) for way in ways))
+
+
 @pytest.mark.soak
 @pytest.mark.parametrize("every_config", [False, True])
 def test_a_compiled_model_and_optimizer_train_as_uncompiled_ones(every_config):
