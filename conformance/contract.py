@@ -209,6 +209,24 @@ _CLAUSES = [
            "In `thd`, positions begin again with each sequence. `start_positions` shifts them, and under "
            "context parallelism rank r of n holds chunks r and 2n - 1 - r."),
 
+    Clause("TL-2", "Sublayers are joined by their residual connections", VALUE,
+           "Each child of `TransformerLayer` and `MultiheadAttention` gets the tensor that the layer's "
+           "arrangement gives it, and each branch is added to the right residual with its bias and its "
+           "dropout. Backward follows the same paths, with the same masks. Checked where the children are "
+           "Transformer Engine's, and each of them is then held to its own clauses."),
+    Clause("TL-3", "Hidden dropout is fair", ("statistical",),
+           "`hidden_dropout` drops its share of the elements, with a new mask for each branch and each call. "
+           "`drop_path_rate` drops whole slices along the first dimension, except in cross-attention."),
+    Clause("TL-4", "Q, K and V are cut, rotated and normalised as agreed", VALUE,
+           "Interleaved rows go group by group: its query heads, its key, its value. Otherwise all of Q come "
+           "first, then K, then V. Q and K are rotated by each token's place in its sequence, gaps or not, "
+           "and then normalised, unless `qk_norm_before_rope`. Checked where TL-2 is."),
+    Clause("TL-6", "Without gradients, a block builds no graph", STATE,
+           "Under `no_grad`, the output of `TransformerLayer` or `MultiheadAttention` requires no gradient."),
+    Clause("TL-7", "A block's error looks like rounding", ("statistical",),
+           "Against float64, the error of the whole layer's results is about what its children's roundings "
+           "cause. It needs no sight of the children. This is evidence, not proof."),
+
     Clause("REL-1", "A second run gives the same bits", BITWISE,
            "So does one under another default dtype, or with parameters that are computed from other "
            "tensors. Only for subjects that claim `deterministic`."),

@@ -77,6 +77,11 @@ class Case(Options):
         return self.recipe != "none"
 
     @property
+    def draws(self) -> bool:
+        """Whether it has dropout of any kind."""
+        return {self.dropout, self.hidden_dropout, self.drop_path} != {"0"}
+
+    @property
     def fp8_setting(self) -> Fp8Setting:
         return self.setting_under(self.recipe)
 

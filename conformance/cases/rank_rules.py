@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from conformance.cases import context_rules
+from conformance.cases import composite_rules, context_rules
 from conformance.cases.case import Case, spell
 from conformance.layers.options import OPTIONS, takes
 
@@ -34,7 +34,7 @@ def has_outliers(case: Case) -> bool:
 def fixed_options(case: Case) -> dict[str, Any]:
     """What a multi-rank case of a layer has to spell."""
     layer = case.description
-    if layer.wraps or takes(case.layer, "context") or layer.shards_classes:
+    if layer.wraps or takes(case.layer, "heads") or layer.shards_classes:
         return {}
     fixed: dict[str, Any] = {"splits": (32, 0, 64)} if layer.grouped else {"rows": SHARED}
     fixed["data"] = "integers"
@@ -101,6 +101,8 @@ def why_invalid(case: Case) -> str | None:
         return context_rules.why_invalid(case)
     if case.description.shards_classes:
         return _why_no_shards(case)
+    if takes(case.layer, "qkv"):
+        return composite_rules.why_not_on_ranks(case, MAX_RANKS)
     fixed = fixed_options(case)
     if reason := next((reason for broken, reason in _RULES if broken(case)), None):
         return reason

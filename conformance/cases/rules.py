@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from conformance.cases import attention_rules, expert_rules, rank_rules
+from conformance.cases import attention_rules, composite_rules, expert_rules, rank_rules
 from conformance.cases.case import Case
 from conformance.layers.description import Layer
 from conformance.layers.experts import BEYOND_UPSTREAM
@@ -322,7 +322,7 @@ def why_invalid(case: Case) -> str | None:
     if not case.description.has_rows and (reason := case.description.why_invalid()):
         return reason  # the rules need its shapes
     broken = next((reason for breaks, reason in RULES if breaks(case)), None)
-    broken = broken or attention_rules.why_invalid(case)
+    broken = broken or attention_rules.why_invalid(case) or composite_rules.why_invalid(case)
     return broken or _why_no_life(case) or case.description.why_invalid() or rank_rules.why_invalid(case)
 
 

@@ -22,6 +22,7 @@ class FindingLog:
         self._judged: set[tuple[str, str]] = set()  # clauses and tensors
         self.comparisons: list[Comparison] = []
         self.informative = False  # whether any value was checked that a lazy answer would have failed
+        self.left_out = ""  # in words, what this subject was not checked for, though the case asks
         self._digest = hashlib.blake2b(digest_size=8) if digest else None
 
     def mark(self, *clauses: str, used: float | None = None, on: str = "") -> None:
@@ -83,6 +84,7 @@ class FindingLog:
         doubtful = {clause for clause, tensor in self._judged if tensor in wrong} - set(record.clauses)
         record.checked = {clause: used for clause, used in self.checked.items() if clause not in doubtful}
         record.digest = self._digest.hexdigest() if self._digest else ""
+        record.message = record.message or self.left_out
         if findings:
             first_wrong = next((n for n, line in enumerate(self.comparisons) if not line.ok), 0)
             record.steps = self.comparisons[max(0, first_wrong - MOST_COMPARISONS // 2) :][:MOST_COMPARISONS]

@@ -11,6 +11,7 @@ from conformance.cases.rules import claim_needed
 from conformance.devices import Device
 from conformance.engine import ranks
 from conformance.engine.checks import follow_up
+from conformance.engine.composite.judge import CompositeJudge
 from conformance.engine.drive import capacity, streams
 from conformance.engine.drive.construction import require_recipe, require_sizes
 from conformance.engine.drive.loop import CASE_FILE
@@ -21,6 +22,7 @@ from conformance.engine.inputs.data import Data
 from conformance.engine.judge.lockstep import Judge
 from conformance.engine.ranks.pool import RankFailure
 from conformance.engine.signals import Malformed, Raised, Skipped, Unsupported
+from conformance.layers.composite import Composite
 from conformance.layers.recipes import RECIPES
 from conformance.runs.records import Finding, Outcome, Record
 from conformance.subjects import Subject
@@ -62,7 +64,8 @@ def run_case(case: Case, subject: Subject, device: Device) -> Record:
 
 
 def new_judge(case: Case, subject: Subject, device: Device, log: FindingLog) -> Judge:
-    return Judge(subject, Data(case, capacity.reference_device(case, device)), device.torch_device, log)
+    kind = CompositeJudge if isinstance(case.description, Composite) else Judge
+    return kind(subject, Data(case, capacity.reference_device(case, device)), device.torch_device, log)
 
 
 def judge_case(judge: Judge, device: Device) -> None:

@@ -12,6 +12,7 @@ from conformance.cases.case import Case
 from conformance.cases.rules import why_invalid
 from conformance.engine.judge import patterns
 from conformance.explain.shrink import action_at, whole_of
+from conformance.layers.composite import Composite
 from conformance.layers.options import takes
 from conformance.layers.stages import Projection, Stage
 from conformance.runs.records import Finding, Record
@@ -54,6 +55,8 @@ def stage_of(record: Record, run: Run) -> str:
         return BY_CLAUSE[first.clause]
     if first.clause in ("RUN-1", "MEM-1"):
         return {"evaluate": "forward", "start": "loading the parameters"}.get(action, action)
+    if isinstance(layer, Composite):
+        return _part_of(layer, first, action)
     owner = whole_of(case, first)
     if owner in layer.outputs:
         return _forward(case, owner, run)
@@ -61,6 +64,21 @@ def stage_of(record: Record, run: Run) -> str:
         wrong = {whole_of(case, finding) for finding in record.findings if finding.step == first.step}
         return _input_grad(case, owner, wrong, run)
     return _parameter_grad(case, owner, first, run)
+
+
+def _part_of(layer: Composite, first: Finding, action: str) -> str:
+    """A composite's children are seen, so nothing has to be inferred."""
+    tensor = first.tensor.removeprefix("second.")
+    if first.clause in ("TL-2", "TL-4"):
+        wire = tensor.removesuffix(".grad")
+        return f"the wiring that leads to {wire}" if wire == tensor else f"the backward of what reads {wire}"
+    child = layer.owner(tensor)
+    if child is None:
+        return {"TL-3": tensor, "TL-7": "the layer as a whole"}.get(first.clause, "the layer's own code")
+    part = "the forward" if action == "evaluate" else f"the {action}"
+    if first.pattern in BOOKKEEPING or first.kind == "state":
+        part = "the bookkeeping"
+    return f"{part} of {child.path}, or the arguments that it is given"
 
 
 def _or_quantization(case: Case, stage: Stage, title: str) -> str:

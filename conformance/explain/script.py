@@ -37,6 +37,7 @@ IMPORTS = {  # by a word that needs it
     r"\bos\.": "import os",
     r"\bsys\.": "import sys",
     r"\bdeque\b": "from collections import deque",
+    r"\bpartial\(": "from functools import partial",
     r"\binf\b": "from math import inf",
     r"\bnan\b": "from math import nan",
     r"\bPath\(": "from pathlib import Path",

@@ -125,7 +125,7 @@ class Attention(Stage):
 
 @dataclass(frozen=True)
 class Rotation(Stage):
-    """Turns pairs of columns by the constant "freqs", at each token's position.
+    """Turns pairs of columns by the constant that `angles` names, at each token's position.
 
     Of each sequence, a rank of several holds chunks `rank` and 2 `ranks` - 1 - `rank`.
     """
@@ -137,6 +137,7 @@ class Rotation(Stage):
     fused: bool
     ranks: int = 1
     rank: int = 0
+    angles: str = "freqs"
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,10 @@ def require_plain_call(module: Any, arguments: Mapping[str, Any]) -> None:
             raise ValueError(f"it is called with {name}")
 
 
+def mask_type(spelled: str) -> str:
+    return spelled.replace(",", "_").replace("causal_padding", "padding_causal")
+
+
 def settings(module: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The fields that the constructor sets, unless the call overrules it."""
 
@@ -28,9 +32,7 @@ def settings(module: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
     scale = getattr(module, "unfused_attention", module).softmax_scale
     return {
         "layout": chosen("qkv_format"),
-        "attn_mask_type": chosen("attn_mask_type")
-        .replace(",", "_")
-        .replace("causal_padding", "padding_causal"),
+        "attn_mask_type": mask_type(chosen("attn_mask_type")),
         "window": [int(side) for side in chosen("window_size") or ()],
         "bottom_right_diagonal": chosen("bottom_right_diagonal"),
         "softcap": float(chosen("softcap") or 0),

@@ -5,6 +5,7 @@ from itertools import cycle, islice
 from typing import Any
 
 from conformance.layers.attention import NO_LIMIT, Sequences
+from conformance.layers.composite import Composite
 from conformance.layers.kinds.dot_product_attention import DotProductAttention
 from conformance.layers.kinds.rope import ApplyRotaryPosEmb, RotaryPositionEmbedding
 from conformance.layers.option import option
@@ -39,11 +40,15 @@ def _keys(c: Any) -> dict[str, Any]:
     return {"keys": Sequences.of(c.layout, _each(c.keys or c.queries, c), c.gap, _chunks(c))}
 
 
-def _mask_type(c: Any) -> dict[str, Any]:
-    words = {"none": [], "bottom_right": ["causal_bottom_right"]}.get(c.mask, [c.mask])
-    if c.mask != "arbitrary" and (c.layout == "thd" or c.padding != "off"):
+def mask_type(c: Any, mask: str) -> str:
+    words = {"none": [], "bottom_right": ["causal_bottom_right"]}.get(mask, [mask])
+    if mask != "arbitrary" and (c.layout == "thd" or c.padding != "off"):
         words = ["padding", *words]
-    return {"attn_mask_type": "_".join(words) or "no_mask", "lengths_in_mask": c.padding == "mask"}
+    return "_".join(words) or "no_mask"
+
+
+def _mask_type(c: Any) -> dict[str, Any]:
+    return {"attn_mask_type": mask_type(c, c.mask), "lengths_in_mask": c.padding == "mask"}
 
 
 def _window(c: Any) -> dict[str, Any]:
@@ -119,10 +124,10 @@ class AttentionOptions:
                          "columns; K and V are; or they are passed stacked.",
                          "off heads columns kv qkv_layer kv_layer", DotProductAttention, keyword="packed",
                          reference=False)
-    layer_number: int = option(0, "`layer_number`, if it is given.", layers=DotProductAttention,
+    layer_number: int = option(0, "`layer_number`, if it is given.", layers=WithAttention,
                                keyword="layer_number", reference=False)
     per_call: bool = option(False, "Forward overrules the constructor's format, mask and soft cap.",
-                            layers=DotProductAttention, keyword="per_call", reference=False)
+                            layers=WithAttention, keyword="per_call", reference=False)
     context: str = option("off", "`cp_comm_type` on several ranks, where `batched` is `p2p` with batched "
                           "sends. Padding makes each sequence a multiple of twice the ranks.",
                           "off p2p batched all_gather a2a", DotProductAttention,
@@ -130,8 +135,8 @@ class AttentionOptions:
 
     rotated: int = option(0, "The columns that are turned, if not all are.", layers=ApplyRotaryPosEmb,
                           keyword=lambda c: {"rotated": c.rotated or c.width}, size=True)
-    interleaved: bool = option(False, "`interleaved`.", layers=(RotaryPositionEmbedding, ApplyRotaryPosEmb),
-                               keyword="interleaved")
+    interleaved: bool = option(False, "`interleaved`.", keyword="interleaved",
+                               layers=(RotaryPositionEmbedding, ApplyRotaryPosEmb, Composite))
     fused_rope: bool = option(False, "`fused`.", layers=ApplyRotaryPosEmb, keyword="fused")
     starts: tuple[int, ...] = option((), "`start_positions`.", layers=ApplyRotaryPosEmb,
                                      keyword=lambda c: {"starts": _each(c.starts, c)}, size=True)

@@ -267,6 +267,15 @@ class Layer:
         """The keyword that initialises each projection's weight."""
         return ("init_method", "output_layer_init_method")[: len(self.projections)]
 
+    def initial_values(self) -> dict[str, float | str]:
+        """By whole: what a new layer holds there, or the keyword that says."""
+        gamma = 0.0 if self.norm and self.norm.zero_centered_gamma else 1.0
+        by_role = {"gamma": gamma, "beta": 0.0, "sink": 0.0}
+        found: dict[str, float | str] = {
+            name: by_role[whole.role] for name, whole in self.wholes.items() if whole.role in by_role
+        }
+        return found | {stage.wholes[0].name: self.init_methods[stage.number] for stage in self.projections}
+
     def shapes(self, rows: int | dict[str, int]) -> dict[str, Shape]:
         """Of every input and every stage's result, from the rows of the first input or of each."""
         found = self.input_shapes(rows)

@@ -9,6 +9,7 @@ from typing import Any
 
 from conformance.layers.attention_options import AttentionOptions
 from conformance.layers.bases import NormAlone, WithFusedNorm, WithGemm, WithNorm, WithPieces
+from conformance.layers.composite_options import CompositeOptions
 from conformance.layers.description import Layer
 from conformance.layers.expert_options import ExpertOptions
 from conformance.layers.kinds.cross_entropy import ParallelCrossEntropy
@@ -18,12 +19,14 @@ from conformance.layers.kinds.layernorm_linear import LayerNormLinear
 from conformance.layers.kinds.layernorm_mlp import LayerNormMLP
 from conformance.layers.kinds.linear import Linear
 from conformance.layers.kinds.sharded_module import ShardedModule
+from conformance.layers.kinds.transformer_layer import TransformerLayer
 from conformance.layers.option import Option, option
 from conformance.layers.recipes import EVENTS, RECIPES, Code
 from conformance.layers.registry import DESCRIPTIONS
 from conformance.layers.stages import ACTIVATIONS
 from conformance.layers.stories import RANDOM_STORIES, STORIES
 
+WITH_MLP = (LayerNormMLP, TransformerLayer)
 LAYOUTS = "contiguous transposed sliced strided offset broadcast vast"
 DISTRIBUTIONS = (
     "normal integers shifted constant tiny small large ragged nonfinite zeros outlier edges positive "
@@ -84,7 +87,7 @@ class CommonOptions:
                                      keyword=lambda c: {"experts": len(c.splits)})
     width: int = option(64, "Columns of the input.")
     out: int = option(32, "`out_features`.", layers=WithGemm, unless=LayerNormMLP, keyword="out")
-    ffn: int = option(96, "`ffn_hidden_size`.", layers=LayerNormMLP, keyword="out")
+    ffn: int = option(96, "`ffn_hidden_size`.", layers=WITH_MLP, keyword="out")
     repeat: int = option(1, "Each row is repeated this often (a power of two), to reach huge sizes.",
                          reference=False)
     dims: int = option(2, "Dimensions of the input: 2, 3 or 4.", reference=False)
@@ -104,9 +107,9 @@ class CommonOptions:
                                  keyword="zero_centered_gamma")
     ln_out: str = option("off", "`return_layernorm_output`, also `_gathered`.", "off on gathered",
                          WithFusedNorm, keyword=_norm_output)
-    activation: str = option("gelu", "`activation`.", " ".join(ACTIVATIONS), LayerNormMLP,
+    activation: str = option("gelu", "`activation`.", " ".join(ACTIVATIONS), WITH_MLP,
                              keyword="activation")
-    tuned: bool = option(False, "`activation_params` differ from their defaults.", layers=LayerNormMLP,
+    tuned: bool = option(False, "`activation_params` differ from their defaults.", layers=WITH_MLP,
                          keyword=_activation_params)
     pieces: str = option("one", "`parameters_split`, as names or with sizes.", "one equal uneven",
                          WithPieces, keyword=_pieces)
@@ -194,7 +197,7 @@ class CommonOptions:
                         "`parameters_split` or with tied weights.", "plain unfused fused split tied",
                         ShardedModule)
     half: bool = option(False, "The wrapped model is bf16, not fp32.", layers=ShardedModule)
-    no_offset: bool = option(False, "`glu_linear_offset` is 0.", layers=LayerNormMLP)
+    no_offset: bool = option(False, "`glu_linear_offset` is 0.", layers=WITH_MLP)
     int32: bool = option(False, "The tensor of `m_splits` is int32, not int64.",
                          layers=GroupedLinear, reference=False)
     nested: bool = option(False, "Each call has an FP8 `autocast` of its own inside an enabled one. Without "
@@ -218,7 +221,7 @@ class CommonOptions:
     overshoot: bool = option(False, "`margin` is negative.", layers=WithGemm)
     fp8_output: bool = option(False, "`fp8_output`.", layers=(Linear, LayerNormLinear))
     fp8_grad: bool = option(False, "`fp8_grad`.", layers=(Linear, LayerNormLinear))
-    no_limit: bool = option(False, "`limit` is 0.", layers=LayerNormMLP)
+    no_limit: bool = option(False, "`limit` is 0.", layers=WITH_MLP)
     aliases: bool = option(False, "The size is given as `hidden_size`, and the dtype as `dtype`.",
                            layers=NormAlone, reference=False)
     late_group: bool = option(False, "The group comes from `set_tensor_parallel_group`.", layers=WithGemm,
@@ -230,7 +233,7 @@ class CommonOptions:
 
 
 @dataclass(frozen=True)
-class Options(ExpertOptions, AttentionOptions, CommonOptions):
+class Options(CompositeOptions, ExpertOptions, AttentionOptions, CommonOptions):
     """An id spells the options of the last base first."""
 
     def settings(self) -> dict[str, Any]:

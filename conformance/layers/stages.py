@@ -115,7 +115,11 @@ class Activation(Stage):
 
     @property
     def may_drop_nan(self) -> bool:
-        """Whether it may be written with max and min."""
+        """It may be written with max and min."""
+        return self.has_corner
+
+    @property
+    def has_corner(self) -> bool:
         return self.function in ("relu", "reglu", "srelu", "sreglu", "clamped_swiglu")
 
     def shape(self, *inputs: Shape) -> Shape:

@@ -1,6 +1,7 @@
 """Follows one live call through forward, backward and `backward_dw`, and hands on what it observes."""
 
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -65,7 +66,7 @@ class LiveCall:
         x = next(iter([*inputs.values(), *module.buffers()]), torch.empty(0))
         self.spec = spec = arguments.spec
         self.delays = getattr(spec, "delay_wgrad_compute", False)
-        self.parameters: dict[str, Any] = {name: getattr(module, name) for name in spec.parameters}
+        self.parameters: dict[str, Any] = {name: attrgetter(name)(module) for name in spec.parameters}
         rows = x.numel() // spec.width if spec.has_rows else spec.own_rows
         splits = arguments.others["m_splits"] if spec.grouped else [rows]
         first = arguments.others.get("is_first_microbatch")
@@ -81,7 +82,7 @@ class LiveCall:
             autocast=torch.is_autocast_enabled(x.device.type),
             is_first_microbatch=None if first is None else bool(first),
         )
-        tensors = inputs | self.parameters
+        tensors = self._followed(inputs)
         wanted = {name: t for name, t in tensors.items() if t.requires_grad and torch.is_grad_enabled()}
         self.context.trainable = list(wanted)
         self.weights = [
@@ -103,6 +104,10 @@ class LiveCall:
         self._incoming: dict[str, Tensor] = {}
         self.place = 0  # among all forward calls
         self.recomputed = taps.backward_id() != -1
+
+    def _followed(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The tensors whose gradients are judged."""
+        return inputs | self.parameters
 
     def overwrites(self, name: str) -> bool:
         return bool(self.context.is_first_microbatch) or self._overwrites[name]
@@ -215,6 +220,9 @@ class LiveCall:
                     list(biases[0]) if spec.grouped else biases, exact.chunk(spec.groups)
                 )
         self.judged = not log.found
+        self._submit_forward(observation)
+
+    def _submit_forward(self, observation: Observation) -> None:
         self.watcher.submit(observation)
 
     def _current_versions(self) -> list[int]:

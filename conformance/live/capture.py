@@ -16,9 +16,11 @@ from torch import Tensor
 
 from conformance.cases.rules import fp8_sizes_fit
 from conformance.contract import CLAUSES
+from conformance.engine.composite.sight import inner_names
 from conformance.engine.floats import DTYPES, OPERAND_DTYPES
 from conformance.errors import UsageError
 from conformance.files import open_regular
+from conformance.layers.composite import Composite
 from conformance.layers.description import Layer
 from conformance.layers.recipes import SCALE_SLOTS
 from conformance.layers.registry import DESCRIPTIONS, LAYERS
@@ -151,7 +153,8 @@ def _check_tensors(observation: Observation) -> None:
     matrices = observation.shapes()
     given |= {name: list(matrices[name]) for name in spec.inputs}
     outputs = {name: list(matrices[name]) for name in spec.outputs}
-    found = outputs
+    inner = inner_names(spec) if isinstance(spec, Composite) else []
+    found = outputs | {name: list(matrices[name]) for name in inner}
     if context.phase != "forward":
         found = {f"{name}.grad": shape for name, shape in given.items()}
         found |= {f"{name}.main_grad": parameters[name] for name in context.handoffs}

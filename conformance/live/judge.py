@@ -2,7 +2,7 @@
 
 import contextvars
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -21,23 +21,17 @@ from conformance.engine.finding_log import FindingLog
 from conformance.engine.floats import DTYPES
 from conformance.engine.judge.expectation import Accumulation, Expectation
 from conformance.engine.judge.values import ValueJudge
+from conformance.layers.composite import Composite
 from conformance.layers.description import Index, Layer
 from conformance.layers.recipes import SCALE_SLOTS
+from conformance.live.composite_judge import CompositeComparison
 from conformance.live.fp8 import region, slot_count
-from conformance.live.observation import Observation, UnsupportedLayer
+from conformance.live.observation import Judgement, Observation, UnsupportedLayer
 from conformance.runs.records import Finding
 from refimpl.quant import extra_state
 
 COPIES = 40  # of each activation and weight, in float64, that the bounds keep at most
 ALWAYS_FITS = 2**28  # bytes
-
-
-@dataclass
-class Judgement:
-    findings: list[Finding] = field(default_factory=list)
-    # For each tensor that passed: the size of the error that would have passed too, as a share of the
-    # tensor's own size. From 1 upward, the verdict says nothing.
-    resolution: dict[str, float] = field(default_factory=dict)
 
 
 def judge(observation: Observation) -> Judgement:
@@ -55,6 +49,8 @@ def judge(observation: Observation) -> Judgement:
 
 def _judge_values(observation: Observation) -> Judgement:
     context, device = observation.context, _roomy_device(observation)
+    if isinstance(context.spec, Composite):
+        return CompositeComparison(observation, device, _judge_values).run()
     judgement = _Comparison(observation, LiveOperands(observation, device, cast_first=True)).run()
     narrowed = any(tensor.dtype != DTYPES[context.dtype] for tensor in observation.given.values())
     if judgement.findings and (context.fp8 or (narrowed and context.spec.norm)):

@@ -10,6 +10,7 @@ from conformance.engine.inputs.operands import stated
 from conformance.layers.description import Layer
 from conformance.layers.recipes import Fp8Setting
 from conformance.layers.stages import Shape
+from conformance.runs.records import Finding
 
 Phase = Literal["forward", "backward", "backward_dw"]
 
@@ -51,6 +52,7 @@ class Context:
     tf32: bool = False
     narrow_affine: bool = False
     narrow_scores: bool = False
+    parts_only: bool = False  # a composite layer whose whole cannot be judged, as under FP8
     fp8: Fp8Setting | None = None
     is_first_microbatch: bool | None = None
     trainable: list[str] = field(default_factory=list)  # inputs and parameters
@@ -64,7 +66,8 @@ class Observation:
 
     `given` holds the inputs, the constants whose values the description does not state, "grad_OUTPUT" for
     each output that is used, the parameters, and under delayed scaling "scaling_fwd" and "scaling_bwd".
-    `found` holds the outputs, or "NAME.grad" and "NAME.main_grad".
+    `found` holds the outputs, or "NAME.grad" and "NAME.main_grad". A composite layer's
+    outputs come with what its children were given and returned.
     `before` holds what a tensor of `found` was before the call added to it; without that, the tensor is
     this call's part alone.
     """
@@ -87,3 +90,11 @@ class Observation:
             return spec.shapes(0)
         rows = {name: self.given[name].numel() // width for name, width in spec.inputs.items()}
         return spec.shapes(rows | {next(iter(rows)): sum(self.context.splits)})
+
+
+@dataclass
+class Judgement:
+    findings: list[Finding] = field(default_factory=list)
+    # For each tensor that passed: the size of the error that would have passed too, as a share of the
+    # tensor's own size. From 1 upward, the verdict says nothing.
+    resolution: dict[str, float] = field(default_factory=dict)

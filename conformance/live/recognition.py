@@ -2,6 +2,7 @@
 
 import sys
 from fnmatch import fnmatchcase
+from functools import reduce
 from typing import Any
 
 from torch import Tensor, nn
@@ -67,7 +68,7 @@ def describe(module: Any, spec: Layer | None = None) -> Layer:
         if name not in shapes:
             raise UnsupportedLayer(f"a {kind} has no parameter {name}")
     for name, shape in shapes.items():
-        found = getattr(module, name, None)
+        found = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
         if not isinstance(found, Tensor) or list(found.shape) != shape:
             raise UnsupportedLayer(f"its {name} is not a tensor of shape {shape}")
         if type(found) not in (Tensor, nn.Parameter):

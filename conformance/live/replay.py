@@ -38,7 +38,7 @@ def _rebuild(observation: Observation, subject: Subject, device: str) -> Any:
     context, spec, given = observation.context, observation.context.spec, observation.given
     names = list(spec.parameters)
     dtype = next((given[name].dtype for name in (*names, *spec.inputs)), torch.float32)
-    layer = build(subject.module, spec, dtype, device)
+    layer = build(subject.module, spec, dtype, device).train(getattr(spec, "training", True))
     for name in names:
         parameter = layer.get_parameter(name)
         parameter.data.copy_(given[name])

@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from conformance.errors import UsageError
+from conformance.layers.composite import Composite
 from conformance.live import capture, taps
 from conformance.live.arguments import arguments_of, fingerprint
 from conformance.live.call import LiveCall, Owed
+from conformance.live.composite import CompositeCall
 from conformance.live.functions import stand_ins
 from conformance.live.judge import judge
 from conformance.live.mistakes import Mistakes
@@ -111,6 +113,7 @@ class Watcher:
         self.fp8_cache: Any = None  # what the layer's cached weights were made from, and their scales
         self._calls = 0
         self._current: LiveCall | None = None
+        self._inside = ExitStack()  # the hooks on a composite's children, during its forward
         self._replayed: dict[tuple[Any, ...], dict[str, Tensor]] = {}
         self._queue: deque[tuple[LiveCall, Owed | None]] = deque()
 
@@ -119,6 +122,7 @@ class Watcher:
         cleanup.enter_context(module.register_forward_pre_hook(self.guarded(self._before), with_kwargs=True))
         cleanup.enter_context(module.register_forward_hook(self.guarded(self._after), prepend=True))
         cleanup.callback(self._queue.clear)
+        cleanup.callback(self._inside.close)
         if hasattr(module, "backward_dw"):
             own = {key: value for key, value in vars(module).items() if key == "backward_dw"}
             cleanup.callback(vars(module).update, own)
@@ -169,6 +173,7 @@ class Watcher:
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._current = None
+        self._inside.close()  # if the last call raised
         if module is not self.module:  # a copy that was made inside the block has the hooks too
             return
         arguments = arguments_of(module, args, kwargs)
@@ -181,12 +186,16 @@ class Watcher:
         self._calls += taps.backward_id() == -1
         step, steps = self.session.step or self._calls, self.session.steps
         judged = (steps is None or step in steps) and not self.report.divergence
-        call = self._current = LiveCall(self, arguments, step, judged)
+        kind = CompositeCall if isinstance(arguments.spec, Composite) else LiveCall
+        call = self._current = kind(self, arguments, step, judged)
+        if isinstance(call, CompositeCall):
+            self._inside.enter_context(call.taps)
         prefix = f"{self.name}." if self.name else ""
         call.place = self.mistakes.forward({prefix + name: call.parameters[name] for name in call.fused})
 
     def _after(self, _module: nn.Module, _args: object, result: Any) -> Any:
         call, self._current = self._current, None
+        self._inside.close()
         return None if call is None else call.after_forward(result)
 
     def replayed_inputs(self, key: tuple[Any, ...]) -> dict[str, Tensor] | None:

@@ -14,7 +14,7 @@ import refimpl
 from conformance.engine.drive.construction import build
 from conformance.engine.signals import Unsupported
 from conformance.live.observation import UnsupportedLayer
-from conformance.live.recognition import TORCH_LAYERS, describe, select
+from conformance.live.recognition import TORCH_LAYERS, describe, kind_of, select
 from refimpl.norm import normalize
 from refimpl.precision import widen
 from refimpl.recording import Note
@@ -92,7 +92,7 @@ def from_reference(model: nn.Module) -> list[str]:
             cls, attributes = vars(module)[_ORIGINAL]
             kept = {key: value for key, value in vars(module).items() if key in _MODULE_STATE}
             _become(module, cls, attributes | kept)
-            restored.append(name)
+            restored += [name] if kind_of(module) else []
     return restored
 
 
@@ -120,6 +120,11 @@ def _become_reference(module: Any) -> None:
     shared = _MODULE_STATE | {"wgrad_accumulation_and_reduce_hooks"}
     attributes |= {key: value for key, value in before.items() if key in shared}
     _become(module, cls, attributes | {_ORIGINAL: (type(module), before)})
+    for name, part in twin.named_children():
+        own = module.get_submodule(name)
+        if not (kind_of(part) or _ORIGINAL in vars(own)):  # such as a QK norm that is no layer of its own
+            state = {key: value for key, value in vars(own).items() if key in _MODULE_STATE}
+            _become(own, type(part), vars(part) | state | {_ORIGINAL: (type(own), dict(vars(own)))})
 
 
 def _become(module: nn.Module, cls: type, attributes: dict[str, Any]) -> None:

@@ -247,9 +247,12 @@ def _not_checked(run: Run, result: Assessment) -> list[str]:
     if idle := [clause for clause, coverage in result.coverage.items() if not coverage.checked]:
         sentences.append(f"{count(len(idle), 'clause')} that no case reached: {', '.join(idle)}.")
     reasons = Counter(
-        (record.outcome, record.message.partition("\n")[0][:200] or "no reason given")
+        (
+            "passed in part" if record.outcome == "pass" else record.outcome,
+            record.message.partition("\n")[0][:200] or "no reason given",
+        )
         for record in run.records
-        if record.outcome in ("unsupported", "skipped")
+        if record.outcome in ("unsupported", "skipped") or (record.outcome == "pass" and record.message)
     ).most_common()
     shown = 12
     sentences += [f"{count(n, 'case')} {outcome}: {reason}" for (outcome, reason), n in reasons[:shown]]

@@ -4,11 +4,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from conformance.cases.case import Case
-from conformance.cases.generate import attention, experts, rope
+from conformance.cases.generate import attention, composite, experts, rope
 from conformance.cases.generate.directed import grid, own_cases, valid
 from conformance.layers.description import Layer
 from conformance.layers.kinds.dot_product_attention import DotProductAttention
+from conformance.layers.kinds.multihead_attention import MultiheadAttention
 from conformance.layers.kinds.rope import ApplyRotaryPosEmb, RotaryPositionEmbedding
+from conformance.layers.kinds.transformer_layer import TransformerLayer
+from conformance.layers.options import takes
 from conformance.layers.registry import DESCRIPTIONS
 
 # Each gets the level, the layer's name, and the cases so far, which grow by each one that it yields.
@@ -17,6 +20,8 @@ GENERATORS: dict[type[Layer], Callable[[str, str, list[Case]], Iterator[Case]]] 
     RotaryPositionEmbedding: rope.angles,
     ApplyRotaryPosEmb: rope.rotation,
     **dict.fromkeys(experts.KINDS, experts.cases),
+    MultiheadAttention: composite.cases,
+    TransformerLayer: composite.cases,
 }
 
 _EVERY_OPERATION: dict[str, list[dict[str, Any]]] = {
@@ -37,7 +42,8 @@ _EVERY_OPERATION: dict[str, list[dict[str, Any]]] = {
 
 
 def cases(level: str, layer: str, have: list[Case]) -> Iterator[Case]:
-    yield from valid(layer, *(grid(**choices) for choices in _EVERY_OPERATION[level]))
+    sizes = composite.small(layer) if takes(layer, "qkv") else {}
+    yield from valid(layer, *(grid(**sizes, **choices) for choices in _EVERY_OPERATION[level]))
     if level == "quick":
         yield from own_cases(layer)
     if generator := GENERATORS.get(DESCRIPTIONS[layer]):

@@ -32,7 +32,7 @@ class Rotation:
 
     def __init__(self, stage: attention.Rotation, setting: Setting, x: Ball) -> None:
         self.stage, self.dtype = stage, torch.float32 if stage.fused else setting.dtype
-        freqs = setting.constants["freqs"]
+        freqs = setting.constants[stage.angles]
         self.width = freqs.shape[-1]
         angles = freqs.new_zeros(
             *x.mid.shape[:-2], 1, self.width

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from conformance.engine.bounds import rope
+from conformance.engine.bounds import wiring as joints
 from conformance.engine.bounds.attention import Attention
 from conformance.engine.bounds.balls import STEP, Ball, Sum, plus
 from conformance.engine.bounds.experts import CrossEntropy, Move
 from conformance.engine.bounds.setting import Gradients, Setting
 from conformance.engine.floats import SMALLEST_NORMAL, U32
-from conformance.layers import attention, experts, stages
+from conformance.layers import attention, experts, stages, wiring
 
 
 class StageBounds(Protocol):
@@ -249,4 +250,8 @@ BOUNDS: dict[type[stages.Stage], Callable[..., StageBounds]] = {
     attention.Angles: rope.Angles,
     experts.Move: Move,
     experts.CrossEntropy: CrossEntropy,
+    wiring.Handover: joints.Handover,
+    wiring.Heads: joints.Heads,
+    wiring.L2Norm: joints.L2Norm,
+    wiring.Residual: joints.Residual,
 }

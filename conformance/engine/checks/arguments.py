@@ -12,11 +12,13 @@ def tracker(judge: Judge) -> None:
     code.say("forks, seen = [], set()")
     with code.block("def fork(name='the default stream')"):
         code.say("forks.append(name)", "yield", "forks.pop()")
-    code.say("Tracker = type('Tracker', (), {'fork': staticmethod(contextlib.contextmanager(fork))})")
+    methods = "{'fork': staticmethod(contextlib.contextmanager(fork)), 'get_states': dict}"
+    code.say(f"Tracker = type('Tracker', (), {methods})")
     options = dict.fromkeys(judge.layer.init_methods, "lambda t: seen.add(', '.join(forks) or 'no stream')")
-    stream = "the default stream" if judge.layer.norm else "experts"  # a norm's layer cannot name one
+    names_one = judge.layer.has_rows and not judge.layer.norm  # only a GEMM alone takes `rng_tracker_name`
+    stream = "experts" if names_one else "the default stream"
     options |= {"get_rng_state_tracker": "Tracker"} | (
-        {} if judge.layer.norm else {"rng_tracker_name": repr(stream)}
+        {"rng_tracker_name": repr(stream)} if names_one else {}
     )
     code.say(f"layer = {code.constructor(judge.case, code.params_dtype, **options)}")
     trial.require("API-10", "the random streams of init_method", [stream], "sorted(seen)")

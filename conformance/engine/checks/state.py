@@ -29,9 +29,8 @@ def freed(judge: Judge) -> None:
 
 def init(judge: Judge) -> None:
     trial, case, layer = Trial(judge, steps=None), judge.case, judge.layer
-    constants = [0.25 * (stage.number + 1) for stage in layer.projections]
-    methods = [f"lambda t: torch.nn.init.constant_(t, {constant})" for constant in constants]
-    options = dict(zip(layer.init_methods, methods, strict=True))
+    constants = {keyword: 0.25 * number for number, keyword in enumerate(layer.init_methods, 1)}
+    options = {name: f"lambda t: torch.nn.init.constant_(t, {value})" for name, value in constants.items()}
     if case.made == "meta":
         trial.code.say(f"layer = {trial.code.constructor(case, trial.code.params_dtype, repr('meta'))}")
         on_meta = "all(parameter.is_meta for parameter in layer.parameters())"
@@ -43,9 +42,10 @@ def init(judge: Judge) -> None:
         return  # as with torch.nn, initialising it is left to the caller
     frozen = f"[name for name in {list(layer.parameters)} if not layer.get_parameter(name).requires_grad]"
     trial.require("API-10", "new parameters that are frozen", [], frozen)
-    expected = {"gamma": 0.0 if case.zero_centered else 1.0, "beta": 0.0, "sink": 0.0}
-    expected = {name: expected[whole.role] for name, whole in layer.wholes.items() if whole.role in expected}
-    expected |= {stage.wholes[0].name: constants[stage.number] for stage in layer.projections}
+    expected = {
+        name: constants[value] if isinstance(value, str) else value
+        for name, value in layer.initial_values().items()
+    }
     for name, parameter in layer.parameters.items():
         if parameter.whole in expected:
             found = f"layer.{name}.detach().unique().tolist()[:3]"

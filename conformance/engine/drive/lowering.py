@@ -50,7 +50,7 @@ class Lowering(Phrases):
         return any(state.is_weight and state.trainable for state in self.states)
 
     def construction(self) -> None:
-        if self.case.dropout != "0":
+        if self.case.draws:
             self.say("torch.manual_seed(0)")
         for module in self.modules:
             self.build(module)

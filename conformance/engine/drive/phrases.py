@@ -1,6 +1,6 @@
 """The statements that build a case's layer and call it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -40,6 +40,7 @@ class Phrases(Source):
         self.params_dtype = dtype if case.autocast == "off" else torch.float32
         self.extra_keywords: dict[str, str] = {}  # of the constructor
         self.region_keywords: dict[str, str] = {}  # of the FP8 `autocast`
+        self.taps: Callable[[Call], str] | None = None  # gives what surrounds a call, to see inside it
         self.temporaries: dict[str, None] = {}  # the variables of this optimizer step's calls
         self.running = case.recipe if case.fp8 else IGNORED_RECIPE  # a life may change it
         self._has_shared_splits = False
@@ -246,21 +247,22 @@ class Phrases(Source):
         names = [variable(name, call) for name in self.layer.results]
         self.temporaries |= dict.fromkeys(names)
         targets = ", ".join(f"*{n}" if n == variable(RETURNED_BIAS, call) else n for n in names)
+        taps = self.taps(call) if self.taps else ""
         recompute = case.recompute if call.index >= 0 else "off"
         if recompute in ("reentrant", "checkpoint"):
             function, formal = variable("forward", call), list(self.layer.inputs)
             with self.block(f"def {function}({', '.join(formal)})"):
                 inner = [*self.arguments(call, formal, more), *options]
-                self.say(f"return {self._invoke(module, inner, 'result')}")
+                self.say(f"return {self._invoke(module, inner, 'result', taps)}")
             checkpoint = "layers.checkpoint" if case.fp8 else "torch.utils.checkpoint.checkpoint"
             arguments = [function, *inputs, f"use_reentrant={recompute == 'reentrant'}"]
-            arguments += [] if case.fp8 or case.dropout != "0" else ["preserve_rng_state=False"]
+            arguments += [] if case.fp8 or case.draws else ["preserve_rng_state=False"]
             self.say(f"{targets} = {checkpoint}({', '.join(arguments)})")
         else:
             copies = "torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t)"
             whole = names[0] if len(names) == 1 else "result"
             with self.under(copies if recompute == "copies" else ""):
-                flat = self._invoke(module, [*self.arguments(call, inputs, more), *options], whole)
+                flat = self._invoke(module, [*self.arguments(call, inputs, more), *options], whole, taps)
             if whole == "result":
                 self.say(f"{targets} = {flat}", "del result")
         if case.fp8_output and case.fp8:
@@ -271,9 +273,9 @@ class Phrases(Source):
             rows = [count * case.repeat for count in call.splits]
             self.say(f"suite.check_splits({more[0]}, {more[0]!r}, {rows})", topic=SUITE)
 
-    def _invoke(self, module: str, arguments: list[str], name: str) -> str:
+    def _invoke(self, module: str, arguments: list[str], name: str, taps: str) -> str:
         """Binds `name` to what the layer returns. Returns it with no list inside, for a checkpoint."""
-        with self.under(self.own_region()):
+        with self.under(self.own_region(), taps):
             self.say(f"{name} = {module}({', '.join(arguments)})")
         self.say(f"suite.check_form({name}, {name!r})", topic=SUITE)
         if self.layer.grouped and self.layer.returned_bias:

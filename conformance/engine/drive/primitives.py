@@ -7,6 +7,7 @@ knows how to import.
 import gc
 import importlib
 from collections import deque
+from functools import partial
 from math import nan
 from typing import Any
 
@@ -192,6 +193,73 @@ class ParameterWatch(Watch):
 
     def moved(self) -> list[str]:
         return [label for label, p in self.plain.items() if p.data_ptr() != self.addresses[label]]
+
+
+class Taps(dict):
+    """Copies of what a layer's children are given and return inside `with`, and later of their gradients.
+
+    `children` has each child's path, with the names of its inputs and of its results. A key is such as
+    "proj.input" or "proj.output.grad". A recomputation adds the gradients, and changes nothing else.
+    """
+
+    def __init__(self, layer: torch.nn.Module, children: dict) -> None:
+        super().__init__()
+        self.layer, self.children = layer, children
+        self.calls: list = []  # the paths, for each time inside `with`
+        self.random_states: dict = {}  # of torch's generator, as each child was first called
+
+    def __enter__(self) -> None:
+        self.calls.append([])
+        self.hooks = []
+        for path, child in self.layer.named_modules():
+            if path in self.children:
+                before, after = partial(self.before, path), partial(self.after, path)
+                self.hooks.append(child.register_forward_pre_hook(before, with_kwargs=True))
+                self.hooks.append(child.register_forward_hook(after))
+
+    def __exit__(self, *_: Any) -> None:
+        for hook in self.hooks:
+            hook.remove()
+
+    def before(self, path: str, _child: Any, args: tuple, kwargs: dict) -> tuple:
+        self.calls[-1].append(path)
+        own, given, kwargs = self.children[path][0], list(args), dict(kwargs)
+        for place, name in enumerate(own):
+            keyword = {"input": "inp", "bias": "core_attention_bias"}.get(name, f"{name}_layer")
+            if keyword in kwargs:
+                kwargs[keyword] = self.tap([f"{path}.{name}"], kwargs[keyword])
+            elif place < len(given):
+                given[place] = self.tap([f"{path}.{name}"], given[place])
+        for keyword, names in (("qkv_layer", own[:3]), ("kv_layer", own[1:3])):
+            if keyword in kwargs:
+                names, dim = [f"{path}.{name}" for name in names], kwargs.get("qkv_interleave_dim", -3)
+                kwargs[keyword] = self.tap(names, kwargs[keyword], dim)
+        if (key := self.get(f"{path}.key")) is not None:
+            state = torch.cuda.get_rng_state(key.device) if key.is_cuda else torch.get_rng_state()
+            self.random_states.setdefault(path, state)
+        return tuple(given), kwargs
+
+    def after(self, path: str, _child: Any, _args: tuple, result: Any) -> Any:
+        parts = list(result) if isinstance(result, tuple | list) else [result]
+        for place, name in enumerate(self.children[path][1][: len(parts)]):
+            parts[place] = self.tap([f"{path}.{name}"], parts[place])
+        return type(result)(parts) if isinstance(result, tuple | list) else parts[0]
+
+    def tap(self, names: list, tensor: Any, dim: int | None = None) -> Any:
+        """With `dim`, the named tensors are stacked along it."""
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            return tensor
+
+        def keep(suffix: str, values: torch.Tensor | None) -> None:
+            parts = [] if values is None else [values] if dim is None else values.unbind(dim)
+            self.update({name + suffix: copy_of(part) for name, part in zip(names, parts, strict=False)})
+
+        if len(self.calls) == 1:
+            keep("", tensor)
+        if tensor.requires_grad and torch.is_grad_enabled():
+            tensor = tensor[...]  # the hook on an alias does not see the tensor's other uses
+            tensor.register_hook(partial(keep, ".grad"))
+        return tensor
 
 
 class Allocations(TorchDispatchMode):

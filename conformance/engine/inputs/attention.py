@@ -122,3 +122,14 @@ class RotationInputs(Normal):
         frequencies = s.integers((pairs,), 2**19, 2**20) / (1 << 20 + torch.arange(pairs) * 12 // pairs)
         angles = torch.arange(shape[0])[:, None] * frequencies
         return (angles.repeat_interleave(2, -1) if layer.interleaved else angles.repeat(1, 2)).view(shape)
+
+
+class CompositeInputs(AttentionInputs):
+    """Padding holds tokens like any others, since a projection's gradient sums over every row."""
+
+    def operand(self, s: Stream, shape: Shape, name: str, layer: Any) -> Tensor:
+        if name.endswith("freqs"):
+            return RotationInputs(self.case).operand(s, shape, "freqs", layer)
+        if name in ("input", "encoder_output", "grad_output"):
+            return Normal.operand(self, s, shape, name, layer)
+        return super().operand(s, shape, name, layer)

@@ -58,8 +58,9 @@ class Data:
             self._source.finish(wholes)
             if self.case.fp8:
                 self._drift_parameters(wholes, iteration)
-            if self.case.zero_centered:
-                wholes["gamma"] -= 1
+            for name, initial in self.layer.initial_values().items() if self.case.zero_centered else ():
+                if self.layer.wholes[name].role == "gamma" and not initial:
+                    wholes[name] -= 1
             self._made[key] = {name: self._representable(values) for name, values in wholes.items()}
         return self._made[key]
 
@@ -114,7 +115,7 @@ class Data:
         return {"output": values} | {n: self.grad(f"{n}/{call.index}", self.shape(call, n)) for n in others}
 
     def grad_returned_bias(self, call: Call) -> Tensor:
-        return self.grad(f"bias/{call.index}", (len(call.splits), self.shape(call, "output")[1]))
+        return self.grad(f"bias/{call.index}", (len(call.splits), self.shape(call, "output")[-1]))
 
     def grad_residual(self, call: Call) -> Tensor:
         """Of a branch from the first input. Where the shapes allow, it is the very gradient of the output."""

@@ -19,6 +19,7 @@ from conformance.engine.bounds.setting import Setting
 from conformance.engine.drive.construction import rejected_keyword
 from conformance.engine.drive.loop import TrainingLoop
 from conformance.engine.finding_log import FindingLog
+from conformance.engine.floats import OPERAND_DTYPES
 from conformance.engine.inputs.memory import dirty_allocator
 from conformance.engine.signals import Malformed, Unsupported, blame_subject
 from conformance.runs.records import Finding
@@ -35,46 +36,49 @@ class DropoutReader:
 
     def read(self, call: Call, training: bool) -> Tensor:
         """The mask that the subject is about to draw, as [b, heads, s_q, s_kv]. It is judged on the way."""
-        layer: Any = self.data.layer_of(call)
+        data = self.data
+        return self.read_from(self.loop.modules[0], data.layer_of(call), data.constants(call), training)
+
+    def read_from(self, module: Any, layer: Any, constants: dict[str, Tensor], training: bool) -> Tensor:
+        """The same for any attention, such as a composite layer's child."""
         with blame_subject(), dirty_allocator(), torch.set_grad_enabled(training):
             try:
-                keep, again = self._probe(call, layer), self._probe(call, layer)
+                keep, again = self._probe(module, layer, constants), self._probe(module, layer, constants)
             except TypeError as error:
                 if rejected_keyword(error) in layer.arguments(dict.fromkeys(layer.operands()))[1]:
                     raise Unsupported(f"the subject rejects an option: {error}") from error
                 raise
-        visible = self._visible(call, layer)
+        visible = self._visible(layer, constants)
         if (keep != again)[visible].any():
             raise Malformed(CLAUSE, MASK, "the same one from the same random state", "another")
         self._judge(keep.double().where(visible, math.nan), layer.attention_dropout)
         return keep.to(self.data.device)
 
-    def _probe(self, call: Call, layer: Any) -> Tensor:
+    def _probe(self, module: Any, layer: Any, constants: dict[str, Tensor]) -> Tensor:
         data, device, width = self.data, torch.device(self.loop.device), layer.value_width
         keep = torch.zeros(layer.scores_shape(), dtype=torch.bool)
         for first in range(0, max(layer.keys.lengths), width):
-            tensors = {name: torch.zeros(data.shape(call, name)) for name in layer.inputs}
+            tensors = {name: torch.zeros(layer.shapes(0)[name]) for name in layer.inputs}
             for place, length in zip(layer.keys.real(layer.layout), layer.keys.lengths, strict=True):
                 own = torch.arange(length)[:, None] == torch.arange(first, first + width)
                 tensors["value"][place] = own[:, None].float()
-            tensors |= {name: x * (name != "slopes") for name, x in data.constants(call).items()}
-            tensors = {name: x.to(device, data.dtype_of(name)) for name, x in tensors.items()}
+            tensors |= {name: x * (name != "slopes") for name, x in constants.items()}
+            dtypes = {name: OPERAND_DTYPES.get(layer.dtypes.get(name, ""), data.dtype) for name in tensors}
+            tensors = {name: x.to(device, dtypes[name]) for name, x in tensors.items()}
             for name in layer.inputs:
                 tensors[name].requires_grad_(torch.is_grad_enabled() and name not in data.case.frozen)
             positional, keywords = layer.arguments(tensors)
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
-                output = self.loop.modules[0](*positional, **keywords)
+                output = module(*positional, **keywords)
             kept = output.detach().cpu().unflatten(-1, (layer.heads, width)) != 0
             for number, place in enumerate(layer.queries.real(layer.layout)):
                 part = keep[number, :, : layer.queries.lengths[number], first : first + width]
                 part.copy_(kept[place].transpose(0, 1)[..., : part.shape[-1]])
         return keep
 
-    def _visible(self, call: Call, layer: Any) -> Tensor:
+    def _visible(self, layer: Any, constants: dict[str, Tensor]) -> Tensor:
         stage = replace(layer.stages[0], bias_type="no_bias", softcap=0.0)
-        setting = Setting(
-            torch.float32, {}, (), constants={n: x.cpu() for n, x in self.data.constants(call).items()}
-        )
+        setting = Setting(torch.float32, {}, (), constants={n: x.cpu() for n, x in constants.items()})
         visible = torch.zeros(layer.scores_shape(), dtype=torch.bool)
         for number, sizes in enumerate(zip(layer.queries.lengths, layer.keys.lengths, strict=True)):
             q, k = (torch.zeros(layer.heads, size, 1, dtype=torch.float64) for size in sizes)
@@ -104,14 +108,20 @@ class DropoutReader:
             yield "this call and the last", keep, self._last
 
     def _require_share(self, words: str, samples: Tensor, expected: float, slack: float) -> None:
-        """By Bernstein's inequality."""
-        if not (count := int(samples.isfinite().sum())):
-            return
-        variance = expected * (1 - expected) + slack
-        margin = math.sqrt(2 * variance * SURPRISE / count) + 2 * SURPRISE / (3 * count) * bool(variance)
-        found = float(samples.nanmean())
-        self.log.mark(CLAUSE, on=MASK)
-        if abs(found - expected) > slack + margin:
-            message = f"{found:.1%} {words}, and {expected:.1%} is due (a statistical verdict on {count:,})"
-            self.log.show(MASK, f"{expected:.1%} {words}", f"{found:.1%}", False)
-            self.log.add(Finding(CLAUSE, "statistical", self.log.step, MASK, message))
+        require_share(self.log, CLAUSE, MASK, words, samples, expected, slack)
+
+
+def require_share(
+    log: FindingLog, clause: str, mask: str, words: str, samples: Tensor, expected: float, slack: float
+) -> None:
+    """By Bernstein's inequality."""
+    if not (count := int(samples.isfinite().sum())):
+        return
+    variance = expected * (1 - expected) + slack
+    margin = math.sqrt(2 * variance * SURPRISE / count) + 2 * SURPRISE / (3 * count) * bool(variance)
+    found = float(samples.nanmean())
+    log.mark(clause, on=mask)
+    if abs(found - expected) > slack + margin:
+        message = f"{found:.1%} {words}, and {expected:.1%} is due (a statistical verdict on {count:,})"
+        log.show(mask, f"{expected:.1%} {words}", f"{found:.1%}", False)
+        log.add(Finding(clause, "statistical", log.step, mask, message))

@@ -29,7 +29,7 @@ class Fp8StateJudge:
 
     @property
     def prefix(self) -> str:
-        return "" if self.variable == MODULES[0] else f"{self.variable}."
+        return f"{self.variable}.".removeprefix(f"{MODULES[0]}.")
 
     def _shown(self, key: str) -> Any:
         """The subject's `fp8_meta[key]`, if it has one in Transformer Engine's layout."""

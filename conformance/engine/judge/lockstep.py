@@ -75,10 +75,7 @@ class Judge(ExitStack):
             self.reference.construct()
         for number, step in enumerate(self.loop.code.steps, 1):
             self.log.step, self.log.action = number, str(step)
-            if step.action in FORWARDS and self.case.dropout != "0":
-                self._adopt_dropout(step)
-            with blame_subject(), dirty_allocator():
-                self.loop.perform(number)
+            self._perform(number, step)
             with apart_from_subject():
                 self.reference.perform(number)
             getattr(self, f"_after_{step.action}")(step)
@@ -86,6 +83,13 @@ class Judge(ExitStack):
                 self._check_state(step)
             if self.case.fp8:
                 self._check_fp8(step)
+
+    def _perform(self, number: int, step: Step) -> None:
+        """The subject's side of a step."""
+        if step.action in FORWARDS and self.case.dropout != "0":
+            self._adopt_dropout(step)
+        with blame_subject(), dirty_allocator():
+            self.loop.perform(number)
 
     def _adopt_dropout(self, step: Step) -> None:
         reference = self.reference.modules[0].train(self.case.made != "eval")
@@ -217,10 +221,13 @@ class Judge(ExitStack):
         parts = [self._gradient(call, name)]
         if self.case.graph == "residual" and name == next(iter(self.layer.inputs)):
             parts.append(Sum.of(Ball.exact(self.data.grad_residual(call))))
-        exact = exact / self.case.repeat
+        exact = self._exact_input_grad(exact, parts)
         due = Accumulation(None, parts, True, False, self.data.dtype).in_grad("input", exact, grad.dtype)
         due.splits = call.splits
         self.values.judge(tensor, self._rows(grad, exact), due, Target(expression, "value", name))
+
+    def _exact_input_grad(self, references: Tensor, parts: list[Sum]) -> Tensor:
+        return references / self.case.repeat
 
     def _judge_sharing(self) -> None:
         # Autograd sums the placeholders of a weight that is used twice into a tensor of its own.

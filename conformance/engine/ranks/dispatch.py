@@ -11,10 +11,11 @@ from conformance.cases.case import Case
 from conformance.devices import Device
 from conformance.engine.drive.settings import torch_settings
 from conformance.engine.finding_log import FindingLog
-from conformance.engine.ranks import context, parallel, vocabulary, wrapper
+from conformance.engine.ranks import composite, context, parallel, vocabulary, wrapper
 from conformance.engine.ranks.pool import POOL
 from conformance.engine.signals import Skipped
 from conformance.errors import UsageError
+from conformance.layers.composite import Composite
 from conformance.subjects import Subject
 
 
@@ -25,12 +26,15 @@ def judge_case(case: Case, subject: Subject, device: Device, log: FindingLog) ->
         kind = context
     if case.description.shards_classes:
         kind = vocabulary
+    if isinstance(case.description, Composite):
+        kind = composite
     kind.require_support(case, subject)
     _require_ranks(case, subject, device)
     seen = POOL.run(case.world_size, _on_rank, kind.observe, case, subject.name, device, gpu=device.is_gpu)
     log.mark("RUN-1")
+    declared = {"tf32": subject.tf32} if kind is composite else {}  # the others' data are exact in TF32
     with torch.enable_grad():
-        kind.judge(case, seen[-case.ranks :], log)
+        kind.judge(case, seen[-case.ranks :], log, **declared)
 
 
 def _require_ranks(case: Case, subject: Subject, device: Device) -> None:

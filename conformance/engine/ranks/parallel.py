@@ -1,5 +1,6 @@
 """Judges tensor and sequence parallelism, and the reduction of amax, against the unsharded reference."""
 
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,7 @@ from conformance.engine.drive.lowering import Lowering
 from conformance.engine.drive.primitives import recipes_of
 from conformance.engine.drive.reference import reference_loop
 from conformance.engine.finding_log import FindingLog
+from conformance.engine.inputs.data import Data
 from conformance.engine.inputs.memory import dirty_allocator
 from conformance.engine.judge.results import judge_memory, judge_results
 from conformance.engine.judge.values import ValueJudge
@@ -53,7 +55,12 @@ def require_support(case: Case, subject: Subject) -> None:
 
 
 def observe(case: Case, namespace: Any, device: str, group: Any) -> RankResult:
-    data = ShardData(case, dist.get_rank(group), case.ranks)
+    return observe_on(ShardData(case, dist.get_rank(group), case.ranks), namespace, device, group)
+
+
+def observe_on(data: Data, namespace: Any, device: str, group: Any) -> RankResult:
+    """`data` are this rank's."""
+    case = data.case
     code = Lowering(case, data, data.dtype)
     code.variables["group"] = group
     code.region_keywords = {"amax_reduction_group": "group"}
@@ -115,9 +122,18 @@ def _results(loop: TrainingLoop, step: Step) -> Tensors:
 
 
 def judge(case: Case, seen: list[RankResult], log: FindingLog) -> None:
+    judge_with(_judge_values, case, seen, log)
+
+
+def judge_with(
+    judge_values: Callable[[Case, list[RankResult], FindingLog], None],
+    case: Case,
+    seen: list[RankResult],
+    log: FindingLog,
+) -> None:
     log.mark("API-17", *(clause for result in seen for clause in result.checked))
     if all(len(result.iterations) == case.steps for result in seen):
-        _judge_values(case, seen, log)
+        judge_values(case, seen, log)
     elif not any(result.malformed for result in seen):
         outcomes = {"a result" if result.iterations else "a refusal" for result in seen}
         log.require("TP-5", "reduce_amax=False", "a refusal", " and ".join(sorted(outcomes)), show=True)
