@@ -231,7 +231,7 @@ class TransformerLayer(Composite):
         self_bias = cross_bias = core_attention_bias
         if is_decoder and isinstance(core_attention_bias, Tensor):
             self_bias, cross_bias = fork(core_attention_bias)
-        shared = {
+        shared: dict[str, Any] = {
             "is_first_microbatch": is_first_microbatch,
             "rotary_pos_emb": rotary_pos_emb,
             "softcap": first_given(softcap, self.softcap),

@@ -142,7 +142,7 @@ class TransformerLayer(Composite):
             "params_dtype": params_dtype,
             "device": device,
         }
-        attention = sublayer | {
+        attention: dict[str, Any] = sublayer | {
             "hidden_size": hidden_size,
             "num_attention_heads": num_attention_heads,
             "num_gqa_groups": num_gqa_groups,
@@ -239,7 +239,7 @@ class TransformerLayer(Composite):
         check_states("hidden_states", hidden_states, self.self_attention.hidden_size, self.attn_input_format)
         if self.layer_type == "encoder" and not (encoder_output is None and enc_dec_attn_mask is None):
             raise ValueError('encoder_output and enc_dec_attn_mask need layer_type="decoder"')
-        both_attentions = {
+        both_attentions: dict[str, Any] = {
             "softcap": first_given(softcap, self.softcap),
             "is_first_microbatch": is_first_microbatch,
             "checkpoint_core_attention": checkpoint_core_attention,

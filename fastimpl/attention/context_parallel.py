@@ -78,7 +78,7 @@ class ContextParallel(NamedTuple):
         queries, keys = (_Trade(self, format, _offsets(terms[side], packed)) for side in ("queries", "keys"))
         q, k, v = queries.for_heads(q), keys.for_heads(k), keys.for_heads(v)
 
-        whole = terms | {"queries": _unshared(terms["queries"]), "keys": _unshared(terms["keys"])}
+        whole: dict[str, Any] = terms | {side: _unshared(terms[side]) for side in ("queries", "keys")}
         if terms["sinks"] is not None:
             whole["sinks"] = _Narrow(own).run(terms["sinks"], [])
         if "slopes" in terms:

@@ -194,7 +194,7 @@ class MultiheadAttention(Composite):
             rows = {
                 piece: self.hidden_size_q if piece == "query" else self.hidden_size_kv for piece in pieces
             }
-            options = shared | {
+            options: dict[str, Any] = shared | {
                 "init_method": init_method,
                 "parallel_mode": "column" if set_parallel_mode else None,
                 "parameters_split": None if whole else rows,

@@ -33,7 +33,7 @@ class _Transfer:
         if rank % 2:  # NCCL runs unbatched operations in order, so some ranks have to receive first.
             halves.reverse()
         if os.environ.get("NVTE_BATCH_MHA_P2P_COMM", "0") == "0":
-            self.requests = [start(tensor, peer, group) for start, tensor, peer in halves]
+            self.requests: list[Any] = [start(tensor, peer, group) for start, tensor, peer in halves]
         else:
             self.requests = dist.batch_isend_irecv([dist.P2POp(*half, group) for half in halves])
 

@@ -72,7 +72,8 @@ class ContextParallel:
             theirs = keys.on_rank(Share(size, (rank - step) % size))
             dropout, note = formula.dropout.stream(step), formula.note.within(f"step{step}")
             part = replace(for_keys(formula, theirs), sink=None, dropout=dropout, note=note)
-            parts.append(part(q, *kv.split([k.shape[-1], v.shape[-1]], dim=-1), queries, theirs))
+            k, v = kv.split([k.shape[-1], v.shape[-1]], dim=-1)
+            parts.append(part(q, k, v, queries, theirs))
 
         weights, log_sum = softmax(torch.cat([part.log_sum for part in parts], dim=-1), formula.sink)
         outputs = torch.stack([part.output for part in parts], dim=-1)
@@ -85,7 +86,8 @@ class ContextParallel:
         kv = torch.cat([k, v], dim=-1).movedim(SLOTS, 0)
         kv = exchange(kv, self.group, all_gather, reduce_scatter).movedim(0, SLOTS)
         keys = keys.on_all_ranks(self.share.size)
-        return for_keys(formula, keys)(q, *kv.split([k.shape[-1], v.shape[-1]], dim=-1), queries, keys)
+        k, v = kv.split([k.shape[-1], v.shape[-1]], dim=-1)
+        return for_keys(formula, keys)(q, k, v, queries, keys)
 
     def _with_own_heads(
         self, formula: Formula, q: Tensor, k: Tensor, v: Tensor, queries: Tokens, keys: Tokens
@@ -104,13 +106,13 @@ class ContextParallel:
         own = slice(rank * q.shape[HEADS] // size, (rank + 1) * q.shape[HEADS] // size)
         max_logit = q.new_full((q.shape[HEADS],), -torch.inf)
 
-        qkv = [exchange(x, self.group, to_heads, to_slots) for x in (q, k, v)]
+        q, k, v = (exchange(x, self.group, to_heads, to_slots) for x in (q, k, v))
         formula = replace(
             formula,
             sink=None if formula.sink is None else formula.sink[own],
             slopes=None if formula.slopes is None else formula.slopes[:, own],
         )
-        part = formula(qkv[0], qkv[1], qkv[2], queries.on_all_ranks(size), keys.on_all_ranks(size))
+        part = formula(q, k, v, queries.on_all_ranks(size), keys.on_all_ranks(size))
         max_logit[own] = part.max_logit
         return Attended(exchange(part.output, self.group, to_slots, to_heads), part.log_sum, max_logit)
 

@@ -183,10 +183,15 @@ class MultiheadAttention(Composite):
         self.q_norm = self._qk_norm(qk_norm_type, qk_norm_eps, place)
         self.k_norm = self._qk_norm(qk_norm_type, qk_norm_eps, place)
 
-        gemm = ranks | place | {"bias": bias, "fuse_wgrad_accumulation": fuse_wgrad_accumulation}
+        gemm: dict[str, Any] = (
+            ranks | place | {"bias": bias, "fuse_wgrad_accumulation": fuse_wgrad_accumulation}
+        )
         gemm["delay_wgrad_compute"] = delay_wgrad_compute
-        column = gemm | {"init_method": init_method, "parallel_mode": "column" if set_parallel_mode else None}
-        norm = {
+        column: dict[str, Any] = gemm | {
+            "init_method": init_method,
+            "parallel_mode": "column" if set_parallel_mode else None,
+        }
+        norm: dict[str, Any] = {
             "eps": layernorm_epsilon,
             "normalization": normalization,
             "zero_centered_gamma": zero_centered_gamma,
@@ -194,7 +199,10 @@ class MultiheadAttention(Composite):
         }
 
         def projection(label: str, rows: Mapping[str, int], normed: bool, split: bool) -> GemmLayer:
-            options = column | {"parameters_split": rows if split else None, "name": self._name_of(label)}
+            options: dict[str, Any] = column | {
+                "parameters_split": rows if split else None,
+                "name": self._name_of(label),
+            }
             if normed:
                 return LayerNormLinear(hidden_size, sum(rows.values()), **norm, **options)
             return Linear(hidden_size, sum(rows.values()), **options)

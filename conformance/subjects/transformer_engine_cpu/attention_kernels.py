@@ -1,14 +1,13 @@
 """Stand-ins for the compiled kernels that Transformer Engine's unfused attention and fused RoPE call."""
 
-import enum
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .kernels import kernel
+from .kernels import kernel, numbered
 
 LAYOUTS = [
     "SBHD",
@@ -21,7 +20,7 @@ LAYOUTS = [
     "BHSD",
     "QKV_Format_NOT_SET",
 ]
-Format: Any = enum.IntEnum("Format", [f"NVTE_{layout}" for layout in LAYOUTS], start=0)  # type: ignore[misc]
+Format = numbered("Format", [f"NVTE_{layout}" for layout in LAYOUTS])
 
 
 @kernel
@@ -77,5 +76,5 @@ def rope(
     return out.to(x.dtype)
 
 
-kernel(lambda *arguments: rope(*arguments, transposed=False), "fused_rope_forward")
-kernel(lambda *arguments: rope(*arguments, transposed=True), "fused_rope_backward")
+kernel(partial(rope, transposed=False), "fused_rope_forward")
+kernel(partial(rope, transposed=True), "fused_rope_backward")

@@ -1,7 +1,6 @@
 """What Transformer Engine's Python code finds in place of its compiled extension, a GPU and a compiler."""
 
 import contextlib
-import enum
 import functools
 from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
@@ -37,18 +36,16 @@ class _Extension(ModuleType):
         return getattr(self, name)
 
 
-def _numbered(name: str, members: list[str]) -> Any:
-    return enum.IntEnum(name, members, start=0)
-
-
 extension = _Extension("transformer_engine_torch")
 vars(extension).update(
     kernels.KERNELS,
-    DType=_numbered("DType", list(kernels.DTYPES)),
-    FP8FwdTensors=_numbered("Fwd", [f"GEMM{g}_{t}" for g in "123" for t in ("INPUT", "WEIGHT", "OUTPUT")]),
-    FP8BwdTensors=_numbered("Bwd", [f"GRAD_{t}{g}" for g in "123" for t in ("OUTPUT", "INPUT")]),
+    DType=kernels.numbered("DType", list(kernels.DTYPES)),
+    FP8FwdTensors=kernels.numbered(
+        "Fwd", [f"GEMM{g}_{t}" for g in "123" for t in ("INPUT", "WEIGHT", "OUTPUT")]
+    ),
+    FP8BwdTensors=kernels.numbered("Bwd", [f"GRAD_{t}{g}" for g in "123" for t in ("OUTPUT", "INPUT")]),
     NVTE_QKV_Format=attention_kernels.Format,
-    NVTE_Fused_Attn_Backend=_numbered(
+    NVTE_Fused_Attn_Backend=kernels.numbered(
         "Backend", ["NVTE_No_Backend", "NVTE_F16_arbitrary_seqlen", "NVTE_FP8"]
     ),
     get_cublasLt_version=lambda: CUBLAS_VERSION,

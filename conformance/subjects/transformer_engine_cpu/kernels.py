@@ -4,6 +4,7 @@ They take the extension's positional arguments, and share no code with the refer
 Its GEMMs follow cuBLAS's column-major convention: in torch's terms they compute op(B)·op(A).
 """
 
+import enum
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,6 +36,10 @@ def kernel(function: Function, name: str | None = None) -> Function:
 
     KERNELS[name or function.__name__] = launch
     return function
+
+
+def numbered(name: str, members: list[str]) -> Any:
+    return enum.IntEnum(name, members, start=0)
 
 
 def torch_dtype(code: int) -> torch.dtype:

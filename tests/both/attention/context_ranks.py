@@ -5,13 +5,16 @@ import math
 import os
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
+import fastimpl
 import refimpl
 from tests.both.attention import blocks
 from tests.both.attention.blocks import totals
+from tests.fastimpl.test_costs import TorchCalls
 from tests.refimpl.builders import noise
 
 
@@ -111,6 +114,46 @@ def dropout_is_the_same_in_backward(name, comm_type):
     assert_close(forward, backward.transpose(0, 2))
     rows = (forward != 0).flatten(0, 1)
     assert len(rows.unique(dim=0)) == len(rows), "ranks with one seed drew the same mask"
+
+
+def shared_attention(package, comm_type, heads=2, **options):
+    return package.DotProductAttention(
+        heads, 8, cp_group=dist.group.WORLD, cp_comm_type=comm_type, device="cpu", **options
+    )
+
+
+def bad_arguments_are_named(name):
+    package, x = importlib.import_module(name), torch.zeros(4, 1, 2, 8)
+    bias = {"core_attention_bias_type": "post_scale_bias", "core_attention_bias": torch.zeros(4, 8)}
+    hidden = {"attn_mask_type": "arbitrary", "attention_mask": torch.zeros(4, 8, dtype=torch.bool)}
+    mistakes = {
+        "cp_comm_type": lambda: shared_attention(package, "ring"),
+        "cp_global_ranks": lambda: shared_attention(package, "p2p", cp_global_ranks=[1, 2]),
+        "query_layer": lambda: shared_attention(package, "p2p")(x[:3], x, x),
+        "num_gqa_groups": lambda: shared_attention(package, "a2a", heads=1)(*[x[:, :, :1]] * 3),
+        "core_attention_bias": lambda: shared_attention(package, "a2a")(x, x, x, **bias),
+        "arbitrary": lambda: shared_attention(package, "all_gather")(x, x, x, **hidden),
+    }
+    for argument, mistake in mistakes.items():
+        with pytest.raises((ValueError, NotImplementedError), match=argument):
+            mistake()
+
+
+def lengths_that_cannot_be_cut_are_noticed(comm_type):
+    """The reference raises. fastimpl does not read them back, gives NaN, and lets torch compute nothing."""
+    x = torch.ones(6, 2, 8, requires_grad=True)
+    lengths = dict.fromkeys(["cu_seqlens_q", "cu_seqlens_kv"], totals(6, 6))
+    options = {"qkv_format": "thd", "attn_mask_type": "padding", "softmax_type": "learnable"}
+    with pytest.raises(ValueError, match="cu_seqlens_q"):
+        shared_attention(refimpl, comm_type, **options)(x, x, x, **lengths)
+    layer, dout = shared_attention(fastimpl, comm_type, **options), torch.ones(6, 16)
+    with TorchCalls() as calls:
+        out = layer(x, x.detach(), x.detach(), **lengths)
+        dq, _ = torch.autograd.grad(out, [x, layer.softmax_offset], dout)
+    assert out.isnan().all()
+    assert dq.isnan().all()
+    work = {operation for operation in calls.work if operation.namespace != "c10d"}
+    assert work <= {torch.ops.aten.copy_.default}, work  # gloo ends its reduce-scatter with a copy
 
 
 def block_equals_one_rank(name, comm_type):
