@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -11,6 +12,11 @@ torch.set_num_threads(1)
 def pytest_collection_modifyitems(items):
     """`make test` deals whole files to its workers. Short ones go last, so that the workers end together."""
     items.sort(key=lambda item: item.nodeid.startswith(("tests/formats/", "tests/refimpl/")))
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # what has been imported never dies, and each full collection would walk it
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import io
 import os
 import pickle
@@ -52,6 +53,7 @@ class _NoTerminal(io.TextIOWrapper):
 
 
 def _prepare(dump: int, *channel: int) -> None:
+    gc.set_threshold(10_000)  # imports and the simulator's assembler make many objects, and no garbage
     # Stacks have a file of their own, so that no amount of output can bury them.
     faulthandler.enable(dump, all_threads=True)
     faulthandler.register(signal.SIGUSR1, dump, all_threads=True)

@@ -14,7 +14,7 @@ from conformance.errors import UsageError
 from conformance.plain_data import Mismatch, from_plain, to_plain
 from conformance.runner import folder, planning
 from conformance.runner.controller import Controller
-from conformance.runner.hosts import Host, parse_hosts
+from conformance.runner.hosts import Host, huge_pages, parse_hosts
 from conformance.runner.interrupts import Interrupts
 from conformance.runner.probe import Description, probing
 from conformance.runner.selection import select
@@ -44,7 +44,7 @@ def execute(
         entries = [entry for name in dict.fromkeys(settings.expect) for entry in expectations.load(name)]
         hosts = parse_hosts(settings.hosts)
     asked = _asked(settings, command)
-    with folder.claimed(out), Interrupts() as interrupts:
+    with folder.claimed(out), Interrupts() as interrupts, huge_pages():
         earlier = _earlier_run(out) if resume else None
         folder.withdraw_reports(out)
         if earlier is None:

@@ -93,8 +93,10 @@ class Worker:
             traceback.print_exc()
             os._exit(1)
         gc.freeze()  # torch's own objects never die, and would be walked by every full collection
-        gc.set_threshold(10_000)  # the simulator's assembler makes no garbage either
         gc.enable()
+
+    def pytest_sessionfinish(self) -> None:
+        gc.freeze()  # or the exit would spend half a second on what the cases have imported
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
