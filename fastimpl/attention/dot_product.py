@@ -188,6 +188,7 @@ class DotProductAttention(Layer):
             first_given(window_size, self.window_size),
             first_given(bottom_right_diagonal, self.bottom_right_diagonal),
         )
+        mask.warn_if_unread(attention_mask, cu_seqlens_q, cu_seqlens_kv)
         ranks = ContextParallel.of(self.cp_group, self.cp_global_ranks, self.cp_comm_type)
         share = ranks.share
         given = unpack_qkv(query_layer, key_layer, value_layer, qkv_layer, kv_layer, qkv_interleave_dim)

@@ -46,6 +46,16 @@ class Mask(NamedTuple):
     def padded(self) -> bool:
         return "padding" in self.kind
 
+    def warn_if_unread(self, attention_mask: Any, cu_seqlens_q: Any, cu_seqlens_kv: Any) -> None:
+        """Not an error: Megatron passes a mask that only repeats the causal type."""
+        if self.padded:
+            return
+        if attention_mask is not None and self.kind != "arbitrary":
+            warnings.warn(f"attention_mask has no effect with attn_mask_type={self.kind!r}", stacklevel=2)
+        if cu_seqlens_q is not None or cu_seqlens_kv is not None:
+            message = f"cu_seqlens_q and cu_seqlens_kv have no effect with attn_mask_type={self.kind!r}"
+            warnings.warn(message, stacklevel=2)
+
 
 def mask_type(name: str, value: Any) -> str:
     """Its usual spelling. Transformer Engine also takes the two words in either order, with a comma."""

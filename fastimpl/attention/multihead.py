@@ -330,17 +330,20 @@ class MultiheadAttention(Composite):
             core = self.core_attention
             size, rank = ContextParallel.of(core.cp_group, core.cp_global_ranks, core.cp_comm_type).share
             interleaved = self.rotary_pos_interleaved
-            x = apply_rotary_pos_emb(
-                x,
-                angles,
-                self.qkv_format,
-                None,
-                interleaved,
-                fused=True,
-                cu_seqlens=offsets,
-                cp_size=size,
-                cp_rank=rank,
-            )
+            try:
+                x = apply_rotary_pos_emb(
+                    x,
+                    angles,
+                    self.qkv_format,
+                    None,
+                    interleaved,
+                    fused=True,
+                    cu_seqlens=offsets,
+                    cp_size=size,
+                    cp_rank=rank,
+                )
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"with rotary_pos_emb as freqs: {error}") from error
         return x if norm is None or self.qk_norm_before_rope else norm(x)
 
 

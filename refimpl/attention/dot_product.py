@@ -184,6 +184,7 @@ class DotProductAttention(Layer):
             first_given(window_size, self.window_size),
             first_given(bottom_right_diagonal, self.bottom_right_diagonal),
         )
+        mask.warn_if_unread(attention_mask, cu_seqlens_q, cu_seqlens_kv)
         softcap = check_number("softcap", first_given(softcap, self.softcap), least=0)
         q, k, v = unpack_qkv(query_layer, key_layer, value_layer, qkv_layer, kv_layer, qkv_interleave_dim)
         q, k, v = self._inputs(q, k, v, format)

@@ -55,6 +55,13 @@ class Mask:
     def padded(self) -> bool:
         return self.kind.startswith("padding")
 
+    def warn_if_unread(self, attention_mask: Any, cu_seqlens_q: Any, cu_seqlens_kv: Any) -> None:
+        """It is no error, since Megatron passes a causal mask with the causal type."""
+        given = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_kv": cu_seqlens_kv}
+        given["attention_mask"] = None if self.kind == "arbitrary" else attention_mask
+        if not self.padded and (unread := [name for name, value in given.items() if value is not None]):
+            warnings.warn(f"attn_mask_type={self.kind!r} does not read {' or '.join(unread)}", stacklevel=2)
+
     def distance(self, queries: Tokens, keys: Tokens) -> Tensor:
         """j - c, as [b, 1, s_q, s_kv]."""
         diagonal = queries.positions

@@ -356,16 +356,19 @@ class MultiheadAttention(Composite):
         """Positions count from where each sequence starts in memory, and follow this rank's chunks."""
         core = self.core_attention
         share = ContextParallel.of(core.cp_group, core.cp_global_ranks, core.cp_comm_type).share
-        return apply_rotary_pos_emb(
-            x,
-            angles,
-            self.qkv_format,
-            interleaved=self.rotary_pos_interleaved,
-            fused=True,
-            cu_seqlens=offsets,
-            cp_size=share.size,
-            cp_rank=share.rank,
-        )
+        try:
+            return apply_rotary_pos_emb(
+                x,
+                angles,
+                self.qkv_format,
+                interleaved=self.rotary_pos_interleaved,
+                fused=True,
+                cu_seqlens=offsets,
+                cp_size=share.size,
+                cp_rank=share.rank,
+            )
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"rotary_pos_emb cannot be applied (as freqs): {error}") from error
 
 
 def angle_pair(rotary_pos_emb: Any) -> tuple[Tensor, Tensor]:

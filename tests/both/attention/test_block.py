@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import fastimpl
 import refimpl
-from tests.both.attention.blocks import ANGLES, CALLS, HEADS, HIDDEN, block, run, totals
+from tests.both.attention.blocks import ANGLES, CALLS, HEADS, HIDDEN, block, padding, run, totals
 from tests.fastimpl.small_layers import assert_same, gemm_weights
 from tests.fastimpl.test_costs import TorchCalls, aten
 from tests.refimpl.builders import noise
@@ -161,6 +161,13 @@ def test_a_sequence_after_a_gap_is_rotated_from_its_own_start(package):
 
 
 @PACKAGES
+@pytest.mark.parametrize("given", [{"attention_mask": padding(6, 6, 2)}, {"cu_seqlens_q": totals(6, 2)}])
+def test_padding_that_the_causal_type_does_not_read_draws_a_warning(package, given):
+    with pytest.warns(UserWarning, match=next(iter(given))):
+        block(package, "layer")(states(6, 2), **given)
+
+
+@PACKAGES
 def test_a_layer_on_the_meta_device_is_initialised_child_by_child(package):
     layer = package.TransformerLayer(HIDDEN, HIDDEN, HEADS, device="meta", softmax_type="learnable")
     with torch.device("cpu"):
@@ -204,6 +211,7 @@ def test_a_bad_option_is_named(package, name, options):
         {"thd_attention_policies": [{}]},
         {"encoder_output": states(6, 2)},
         {"rotary_pos_emb": (ANGLES,)},
+        {"rotary_pos_emb": ANGLES[:5]},
         {"hidden_states": states(6)},
     ],
     ids=lambda arguments: next(iter(arguments)),
