@@ -20,6 +20,7 @@ BUILT_IN = {
     "fsdp1": "conformance.subjects.fsdp1",
     "fsdp2": "conformance.subjects.fsdp2",
     "torch_nn": "conformance.subjects.torch_nn",
+    "fla_attention": "conformance.subjects.fla_attention",
     "torch_sdpa": "conformance.subjects.torch_sdpa",
 }
 

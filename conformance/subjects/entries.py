@@ -45,6 +45,7 @@ class Variant:
     title: str
     edits: tuple[Edit, ...] = ()
     module: str = ""  # a subject of its own, in place of edits
+    layers: tuple[str, ...] = ()  # those that it changes; by default, all whose input is a matrix
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from types import CodeType, ModuleType
 
 from conformance.errors import UsageError
+from conformance.subjects import peers
 from conformance.subjects.subject import UPSTREAM_ENVIRONMENT
 
 from . import extension
@@ -82,17 +82,8 @@ class _Finder(importlib.abc.MetaPathFinder):
 
 
 def locate() -> None:
-    """Make it importable: from `$LAYER_CONFORMANCE_PEERS`, else the environment, else the checkout."""
-    chosen = os.environ.get("LAYER_CONFORMANCE_PEERS")
-    folder = Path(chosen or Path(__file__).resolve().parents[3] / ".peers") / "transformer-engine"
-    installed = importlib.util.find_spec(PACKAGE) is not None
-    if (folder / PACKAGE).is_dir() and (chosen or not installed):
-        sys.path.insert(0, str(folder))
-    elif not installed:
-        raise UsageError(
-            f"transformer_engine_cpu needs Transformer Engine, which is neither installed nor in {folder}: "
-            "run `make peers` in a checkout, or `pip install transformer-engine==2.20.2 pydantic`"
-        )
+    needs = "transformer_engine_cpu needs Transformer Engine"
+    peers.locate(PACKAGE, "transformer-engine", needs, "transformer-engine==2.20.2 pydantic")
 
 
 def import_modules(*names: str) -> tuple[str, list[ModuleType]]:
