@@ -90,7 +90,9 @@ class Flash:
         # The product goes in as a bias, so that the reference adds the other terms to it.
         raw, bias = _Scores.apply(self, q, k), formula.pre_scale_bias
         formula = replace(formula, pre_scale_bias=raw if bias is None else raw + bias)
-        scores = formula.scores(torch.zeros_like(q[..., :1]).float(), torch.zeros_like(k[..., :1]).float(), *tokens)
+        scores = formula.scores(
+            torch.zeros_like(q[..., :1]).float(), torch.zeros_like(k[..., :1]).float(), *tokens
+        )
         factors = _dropout_factors(formula, scores)
         return Attended(_Online.apply(self, _with_sink(formula, scores), factors, v), _largest(scores))
 
@@ -147,7 +149,9 @@ def approximate_exp2(x: Tensor) -> Tensor:
 
 
 def on_tensor_cores(a: Tensor, b: Tensor) -> Tensor:
-    products = [ampere(x.contiguous(), y.contiguous()) for x, y in zip(a.flatten(0, 1), b.flatten(0, 1), strict=True)]
+    products = [
+        ampere(x.contiguous(), y.contiguous()) for x, y in zip(a.flatten(0, 1), b.flatten(0, 1), strict=True)
+    ]
     return torch.stack(products).unflatten(0, a.shape[:2])
 
 

@@ -66,6 +66,7 @@ QUICK = """
     dtype-fp16:scores-peaked:heads-1:queries-140
     scores-rising:heads-1:queries-8:keys-300:mask-none
     dtype-fp32:scores-rising:heads-1:queries-8:keys-140:mask-none
+    scores-rising:heads-1:queries-8:keys-270:mask-none:scale-0.3
     scores-onehot:heads-1:queries-140
     scores-positive:heads-1:queries-64:keys-1025:mask-none
     heads-1:queries-128

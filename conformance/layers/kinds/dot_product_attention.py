@@ -101,7 +101,7 @@ class DotProductAttention(WithAttention):
             return "CP-1", ""
         if self.focus:
             return self.focus, ""
-        return "ATT-7" if tensor == "output" else "ATT-15", "ATT-9"
+        return "ATT-15" if tensor.endswith(".grad") else "ATT-7", "ATT-9"
 
     @property
     def rounds_inside(self) -> bool:
