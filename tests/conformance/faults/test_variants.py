@@ -20,22 +20,29 @@ ONLY_FP8 = ("hopper-fp8", "opaque-fp8")
 SAME_RESULTS = ("fresh-placeholders",)
 
 
+def is_changed(name, case):
+    layers = variants()[name].layers
+    return case.layer in layers if layers else case.description.has_rows
+
+
 @functools.cache
-def cheap_cases(fp8_only):
+def cheap_cases(name):
     def work(case):
+        if not case.description.has_rows:
+            return case.description.multiply_adds(0) * case.micro * case.steps
         per_row = sum(stage.out * stage.width for stage in case.description.projections) or 8 * case.width
         return sum(case.m_splits) * per_row * case.micro * case.steps
 
     cases = [
         case for case in plan("standard") if not case.ranks and case.micro <= 4 and work(case) <= LARGEST
     ]
-    return [case for case in cases if case.fp8 or not fp8_only]
+    return [case for case in cases if is_changed(name, case) and (case.fp8 or name not in ONLY_FP8)]
 
 
 def false_alarms(name, passes, first_seed):
     """Draws cases, each with a seed of its own, until that many have passed."""
     subject, chooser, alarms = load(f"variant:{name}"), random.Random(f"{name}/{first_seed}"), []
-    cases, passes = cheap_cases(name in ONLY_FP8), passes // 3 if name in ONLY_FP8 else passes
+    cases, passes = cheap_cases(name), passes // 3 if name in ONLY_FP8 else passes
     weights = [len(program(case)) ** -2 for case in cases]  # short programs come up more often
     for seed, case in enumerate(chooser.choices(cases, weights, k=10 * passes), first_seed):
         record = run_case(replace(case, seed=seed), subject, CPU)
@@ -60,7 +67,8 @@ def test_variant_passes_over_many_seeds(name):
 @pytest.mark.parametrize("name", [name for name in variants() if name not in SAME_RESULTS])
 def test_variant_really_computes_otherwise(name):
     subject, reference = load(f"variant:{name}"), load("refimpl")
-    cases = [case for case in cheap_cases(name in ONLY_FP8) if case.layer == "LayerNormMLP"]
+    layer = next(iter(variants()[name].layers), "LayerNormMLP")
+    cases = [case for case in cheap_cases(name) if case.layer == layer]
     records = ((run_case(case, subject, CPU), run_case(case, reference, CPU)) for case in cases[:20])
     assert any(ours.outcome == "pass" and ours.digest != theirs.digest for ours, theirs in records)
 
@@ -69,7 +77,8 @@ def test_variant_really_computes_otherwise(name):
 @pytest.mark.parametrize("name", [name for name, variant in variants().items() if not variant.module])
 def test_variant_passes_on_several_ranks(name):
     subject = load(f"variant:{name}")
-    cases = random.Random(name).sample([case for case in plan("standard") if case.ranks], 20)
+    cases = [case for case in plan("standard") if case.ranks and is_changed(name, case)]
+    cases = random.Random(name).sample(cases, min(len(cases), 20))
     records = [run_case(case, subject, CPU) for case in cases]
     assert [
         (record.case, record.findings, record.message) for record in records if record.outcome != "pass"
