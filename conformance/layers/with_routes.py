@@ -64,7 +64,8 @@ class WithRoutes(MovesRows):
     @cached_property
     def rows(self) -> int:
         routed = sum(expert >= 0 for experts in self.choices for expert in experts)
-        return len(self.choices) * self.top if self.form == "inferred" else routed + self.spare
+        asked = 0 if self.form == "inferred" else routed + self.spare
+        return asked or (len(self.choices) * self.top if self.is_index else 0)
 
     @cached_property
     def routes(self) -> tuple[list[int], list[int]]:
@@ -100,7 +101,7 @@ class WithRoutes(MovesRows):
         reasons = {
             "top must be from 1 to the number of experts": not 1 <= self.top <= self.experts,
             "only an index map can ask for fewer rows": self.spare < 0 and self.form != "index",
-            "an index map takes 0 rows to mean all": self.form == "index" and self.rows < bool(self.choices),
+            "it drops more rows than are routed": self.rows < 0,
             "inferred has no spare rows to ask for": self.form == "inferred" and self.spare,
             "an expert does not exist": any(
                 not -1 <= e < self.experts for each in self.choices for e in each
