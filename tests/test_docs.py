@@ -105,7 +105,7 @@ def test_long_commands_run_in_short(page, readers_files, tmp_path, missing):
     for name, *arguments in long_commands(page):
         flags = {flag for parameter in main.get_command(None, name).params for flag in parameter.opts}
         assert {word for word in own(arguments) if word.startswith("-")} <= flags, arguments
-        if "transformer_engine_cpu" in arguments:
+        if {"transformer_engine_cpu", "transformer_engine_triton"} & set(arguments):
             peer_folder("transformer-engine", missing)
         if command := shortened(name, *arguments):
             run(["-m", "conformance", *command], tmp_path, statuses=(0, 1))

@@ -153,6 +153,8 @@ class Permutation(WithRoutes):
             form, choices = "mask", [[e for e, routed in enumerate(each) if routed] for each in choices]
         layer = cls([x.shape[1]], cls.read_probs_dtype(arguments), choices, experts, routing.shape[1], form)
         layer = replace(layer, spare=asked - layer.rows) if form != "inferred" else layer
+        if layer.rows > len(layer.routes[0]):
+            raise ValueError("it has spare rows, which need not be written")
         return layer, {"input": x} | ({"probs": arguments["probs"]} if "probs" in layer.inputs else {})
 
 

@@ -128,7 +128,8 @@ class LiveCall:
                 raise UnsupportedLayer(f"its result has another form: {error}") from error
         parts = list(result) if isinstance(result, tuple) else [result]
         others = self.spec.outputs[1:]
-        places = {"output": 0} | {name: place for place, name in enumerate(others, len(parts) - len(others))}
+        first_other = len(parts) - len(self.spec.extras) - len(others)
+        places = {"output": 0} | {name: place for place, name in enumerate(others, first_other)}
         outputs = {name: parts[place] for name, place in places.items()}
         if getattr(self.watcher.module, "fp8", False):
             self.watcher.guarded(self._note_fp8, self)()
@@ -137,7 +138,7 @@ class LiveCall:
         if outputs["output"].dtype not in DTYPE_NAMES:
             self.give_up(f"it computes in {outputs['output'].dtype}")
         if self.judged:
-            self._judge_forward(outputs, parts[1 : len(parts) - len(others)])
+            self._judge_forward(outputs, parts[1:first_other])
         edges, self._edges, self._snapshots = self._edges, {}, {}
         if len(edges) != len(self.context.trainable):
             self.give_up("two of its parameters are one tensor, so their gradients cannot be told apart")

@@ -1,5 +1,6 @@
 """The experts' functions and cross-entropy in the harness: bounds, limits, `explain` and shadow mode."""
 
+import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,8 @@ import torch.nn.functional as F
 import conformance
 import refimpl
 from conformance import subjects
-from conformance.cases import parse, plan
+from conformance.cases import parse
+from conformance.cases.generate import experts
 from conformance.devices import Device
 from conformance.engine import run_case
 from conformance.errors import UsageError
@@ -29,13 +31,17 @@ def torch_cross_entropy(inp, target, label_smoothing=0.0, ignore_idx=-100):
 
 def test_torchs_own_cross_entropy_is_within_the_bounds():
     subject = subjects.from_module("torch", SimpleNamespace(parallel_cross_entropy=torch_cross_entropy))
-    cases = [case for case in plan("standard") if case.layer == "parallel_cross_entropy" and not case.ranks]
+    cases = [
+        case for level in ("quick", "standard") for case in experts.cases(level, "parallel_cross_entropy", [])
+    ]
     records = [run_case(case, subject, CPU) for case in cases if case.logits != "poisoned"]
     assert [record.case for record in records if record.findings] == []
-    assert sum(record.outcome == "pass" for record in records) > 40
+    assert sum(record.outcome == "pass" for record in records) > 30
 
 
-@pytest.mark.parametrize("case_id", ["parallel_cross_entropy:dtype-fp32", "moe_unpermute:dtype-fp32:weighted"])
+@pytest.mark.parametrize(
+    "case_id", ["parallel_cross_entropy:dtype-fp32", "moe_unpermute:dtype-fp32:weighted"]
+)
 def test_the_bounds_see_an_error_of_one_in_ten_thousand(case_id):
     case = parse(case_id)
     function = getattr(refimpl, case.layer)
@@ -78,7 +84,10 @@ def test_explain_names_the_stage_and_writes_a_script(name, stage, tmp_path):
     assert explanation.stage == stage
     script = runner.scripts(explanation.record, CPU, 300)[0]
     assert script.standalone
-    assert list(verdicts(script, explanation.record, tmp_path, runner.subject, host(fault))) == ["fails", "passes"]
+    assert list(verdicts(script, explanation.record, tmp_path, runner.subject, host(fault))) == [
+        "fails",
+        "passes",
+    ]
 
 
 class Experts(torch.nn.Module):
@@ -111,8 +120,13 @@ def test_shadow_mode_judges_their_calls(monkeypatch, subject, clauses):
     layers = subjects.load(subject).module
     for name in ("moe_permute_with_probs", "moe_sort_chunks_by_index_with_probs", "parallel_cross_entropy"):
         monkeypatch.setitem(globals(), name, getattr(layers, name))
-    model, x = Experts(layers), torch.randn(11, 8, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    with conformance.shadow(model) as report:
+    model, x = (
+        Experts(layers),
+        torch.randn(11, 8, generator=torch.Generator().manual_seed(0), requires_grad=True),
+    )
+    with warnings.catch_warnings(action="ignore"), conformance.shadow(model, out=None) as report:
         model(x).backward()
-    print(report, vars(report))
-    assert False
+    assert {finding.clause for one in report.divergences for finding in one.findings} == clauses
+    assert [layer.judged for layer in report.layers.values() if layer.verdict == "rounding"] == [2] * (
+        5 - len(clauses)
+    )

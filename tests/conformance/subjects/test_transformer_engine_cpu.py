@@ -36,6 +36,7 @@ FAULTS = {
     "BUG-22": ("GroupedLinear:splits_as-tensor:single-weight:made-copied", "RUN-1"),
     "BUG-23": ("GroupedLinear:autocast-on:bias-returned:splits_as-tensor:single-both", "API-11"),
 }
+TRITON_FAULTS = {"BUG-50", "BUG-51"}  # test_transformer_engine_triton.py meets these
 FP8_FAULTS = {"BUG-24", "BUG-25"}  # the subject has no FP8, so only their reproducers show them
 
 
@@ -82,7 +83,9 @@ def test_every_known_failure_has_its_reproducer():
     """The manual's own test runs them."""
     known = {bug(entry.reason) for entry in expectations.load("transformer_engine") if not entry.devices}
     assert (
-        known == set(re.findall(r"^### (BUG-\d+)", PAGE.read_text(), re.MULTILINE)) == {*FAULTS, *FP8_FAULTS}
+        known
+        == set(re.findall(r"^### (BUG-\d+)", PAGE.read_text(), re.MULTILINE))
+        == {*FAULTS, *FP8_FAULTS, *TRITON_FAULTS}
     )
 
 

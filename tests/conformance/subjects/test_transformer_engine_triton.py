@@ -23,7 +23,9 @@ def run(tmp_path, missing):
     def finished(*arguments):
         peers = {"LAYER_CONFORMANCE_PEERS": str(peer_folder("transformer-engine", missing).parent)}
         common = ("--expect", "transformer_engine", "--workers", 1, "--out", tmp_path / "out")
-        process = start("conformance", tmp_path, "run", "transformer_engine_triton", *common, *arguments, env=peers)
+        process = start(
+            "conformance", tmp_path, "run", "transformer_engine_triton", *common, *arguments, env=peers
+        )
         ended = finish(process, tmp_path / "out", patience=3600)
         assert ended.status == 0, ended.out + ended.err
         return ended.run.records

@@ -38,7 +38,9 @@ def entry_points(package):
     """Of the layers, recipes and context managers: a title, and the owner and name of the function."""
     for name in package.__all__:
         value = getattr(package, name)
-        if name in cases.LAYERS:
+        if name in cases.LAYERS and inspect.isfunction(value):
+            yield name, package, name
+        elif name in cases.LAYERS:
             yield from ((name, value, "__init__"), (f"{name}.forward", value, "forward"))
         elif name in [recipe.class_name for recipe in RECIPES.values()] or hasattr(value, "fp8_format"):
             yield name, value, "__init__"
