@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from conformance.cases.case import Case, spell
-from conformance.layers.options import OPTIONS
+from conformance.layers.options import OPTIONS, takes
 
 # The subject gets copies of its chunks, so a layout in memory would mean nothing.
 _FREE = (
@@ -11,6 +11,7 @@ _FREE = (
     *("evaluate", "recompute", "layout", "queries", "keys", "gap", "heads", "groups", "value_width", "mask"),
     *("padding", "poison", "behind", "ahead", "diagonal", "scale", "softcap", "softmax", "score_bias"),
     *("spread", "dropout", "scores"),
+    *("hidden", "ffn", "decoder", "input_norm", "qkv", "rope", "interleaved", "unhinted", "qk_norm", "joins"),
 )
 _RULES: list[tuple[Callable[[Case], object], str]] = [
     (lambda c: c.context == "off", "attention on several ranks needs context"),
@@ -22,10 +23,13 @@ _RULES: list[tuple[Callable[[Case], object], str]] = [
         "a2a needs groups that the ranks share",
     ),
     (lambda c: c.context == "a2a" and c.score_bias in ("pre", "post"), "a2a takes no bias"),
+    (lambda c: takes(c.layer, "qkv") and c.dropout != "0", "under context a block's masks cannot be read"),
 ]
 
 
-def why_invalid(case: Case) -> str | None:
+def why_invalid(case: Case, most_ranks: int) -> str | None:
+    if case.world_size > most_ranks:
+        return f"the limit is {most_ranks} ranks"
     if reason := next((reason for breaks, reason in _RULES if breaks(case)), None):
         return reason
     for name, declared in OPTIONS.items():
@@ -37,7 +41,7 @@ def why_invalid(case: Case) -> str | None:
 def may_be_refused(case: Case) -> bool:
     """Whether it asks for what Transformer Engine has only in some modes, or with some back ends."""
     optional = ("keys", "value_width", "padding", "behind", "ahead", "softcap", "softmax", "score_bias")
-    if any(getattr(case, name) != OPTIONS[name].default for name in optional):
+    if case.decoder or any(getattr(case, name) != OPTIONS[name].default for name in optional):
         return True
     return (
         case.dtype == "fp32"

@@ -97,8 +97,8 @@ def why_invalid(case: Case) -> str | None:
     if not case.ranks:
         needy = case.description.wraps or any(getattr(case, name) != OPTIONS[name].default for name in _OWN)
         return "it needs ranks" if needy else None
-    if takes(case.layer, "context") and case.world_size <= MAX_RANKS:
-        return context_rules.why_invalid(case)
+    if case.context != "off" or takes(case.layer, "scores"):
+        return context_rules.why_invalid(case, MAX_RANKS)
     if case.description.shards_classes:
         return _why_no_shards(case)
     if takes(case.layer, "qkv"):

@@ -130,7 +130,7 @@ class AttentionOptions:
                             layers=WithAttention, keyword="per_call", reference=False)
     context: str = option("off", "`cp_comm_type` on several ranks, where `batched` is `p2p` with batched "
                           "sends. Padding makes each sequence a multiple of twice the ranks.",
-                          "off p2p batched all_gather a2a", DotProductAttention,
+                          "off p2p batched all_gather a2a", WithAttention,
                           keyword=lambda c: {"context_ranks": 1 if c.context == "off" else c.ranks})
 
     rotated: int = option(0, "The columns that are turned, if not all are.", layers=ApplyRotaryPosEmb,

@@ -28,6 +28,7 @@ def _qkv(c: Any) -> dict[str, Any]:
 def _angles(c: Any) -> dict[str, Any]:
     """There are more positions than tokens, as for a model's longest sequence."""
     positions, even = max((*c.queries, *c.keys)) + c.gap + GROWTH, c.width // 2 * 2
+    positions += 0 if c.context == "off" else 2 * c.ranks  # for the padding that it adds
     widths = {"off": [], "whole": [even], "part": [c.width // 4 * 2], "pair": [even, even]}[c.rope]
     return {"angles": [size for width in widths for size in (positions, width)] or None}
 

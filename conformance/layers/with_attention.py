@@ -65,6 +65,7 @@ class WithAttention(WithSequences):
     attention_dropout: float = 0.0
     training: bool = True
     checkpoint: bool = False  # `checkpoint_core_attention`
+    context_ranks: int = 1  # that share each sequence, in a case
 
     @property
     def padded(self) -> bool:
@@ -100,9 +101,8 @@ class WithAttention(WithSequences):
         scale = self.width**-0.5 if self.softmax_scale is None else self.softmax_scale
         geometry = self.layout, self.heads, self.queries, self.keys, left, right, bottom_right
         dropout = self.attention_dropout if self.training else 0.0
-        return Attention(
-            inputs, output, *geometry, scale, self.softcap, self.bias_type, self.softmax_type, dropout
-        )
+        terms = scale, self.softcap, self.bias_type, self.softmax_type, dropout
+        return Attention(inputs, output, *geometry, *terms, ranks=self.context_ranks)
 
     def score_operands(self) -> dict[str, Operand]:
         """The bias, the masks, the offsets and the slopes."""

@@ -41,10 +41,20 @@ ONE_MODE = """
     context-all_gather:ranks-2:subgroup:queries-24
     context-a2a:ranks-2:subgroup:queries-24:heads-2
 """
+# Through the projections and the rotation.
+BLOCKS = """
+    MultiheadAttention:context-p2p:ranks-2:queries-8+8:rope-whole
+    MultiheadAttention:context-a2a:ranks-3:layout-bshd:queries-12+12:heads-3:rope-part:interleaved:qk_norm-RMSNorm
+    MultiheadAttention:context-all_gather:ranks-2:queries-8+8:keys-12:decoder:mask-none:rope-pair
+    TransformerLayer:context-batched:ranks-3:layout-thd:queries-12+7:gap-1:rope-whole
+    TransformerLayer:context-all_gather:ranks-2:queries-8+8:rope-whole:qkv-interleaved:micro-2
+    TransformerLayer:context-a2a:ranks-2:layout-thd:queries-5+8:heads-2:rope-whole:softmax-learnable
+    TransformerLayer:context-p2p:ranks-2:subgroup:queries-8+8:keys-12:decoder:rope-whole
+"""
 
 
 def cases() -> Iterator[Case]:
-    (layer,) = OPTIONS["context"].layers
+    (layer,) = OPTIONS["scores"].layers
     for number, mode in enumerate(MODES):
         chosen = [(ranks, text) for text in EVERYWHERE.split() for ranks in (2, 3)]
         chosen += [(2 + (number + turn) % 2, text) for turn, text in enumerate(IN_TURN.split())]
@@ -52,3 +62,5 @@ def cases() -> Iterator[Case]:
             heads = f"heads-{2 * ranks}:groups-{ranks}" if mode == "a2a" else "heads-2:groups-1"
             yield parse(f"{layer}:context-{mode}:ranks-{ranks}:{heads}:{text}")
     yield from (parse(f"{layer}:{text}") for text in ONE_MODE.split())
+    for text in BLOCKS.split():
+        yield from (parse(f"{text}:width-16:dtype-{dtype}") for dtype in ("fp32", "bf16"))

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from conformance.cases.case import Case
+from conformance.engine.composite.judge import CompositeJudge
 from conformance.engine.finding_log import FindingLog
 from conformance.engine.inputs.data import Data
 from conformance.engine.judge.lockstep import Judge
 from conformance.engine.signals import Malformed
+from conformance.layers.composite import Composite
 from conformance.runs.records import Finding
 from conformance.subjects import Subject
 
@@ -38,8 +40,8 @@ class Move(torch.autograd.Function):
 
 
 def observe(case: Case, wrapped: Subject, device: str) -> Verdicts:
-    log = FindingLog()
-    with Judge(wrapped, Data(case), device, log) as judge:
+    log, kind = FindingLog(), CompositeJudge if isinstance(case.description, Composite) else Judge
+    with kind(wrapped, Data(case), device, log) as judge:
         try:
             judge.take_steps()
         except Malformed as error:

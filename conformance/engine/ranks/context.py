@@ -2,10 +2,12 @@
 
 Every rank runs the case as if it were alone, on a layer that hands the subject this rank's chunks and gathers
 all ranks' results. So the values meet the verdicts of one rank, the reading of the dropout mask included.
+A block's children see only the chunks, so a block gets the statistical verdict on the whole.
 """
 
 import os
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -20,6 +22,7 @@ from conformance.engine.drive.construction import Offered
 from conformance.engine.finding_log import FindingLog
 from conformance.engine.ranks import alone
 from conformance.engine.signals import Unsupported, raised_by_subject
+from conformance.layers.attention import SINK
 from conformance.subjects import Subject
 from conformance.subjects.subject import from_module
 
@@ -56,22 +59,26 @@ class _Chunks:
 
 def _shared(case: Case, forward: Any, group: Any) -> Any:
     """`forward`, taking and returning whole sequences."""
-    dim = int(case.layout == "bshd")
+    dim, packed = int(case.layout == "bshd"), case.layout == "thd"
 
     def chunks(x: Tensor, side: str, keywords: dict[str, Any]) -> _Chunks:
-        if case.layout != "thd":
-            return _Chunks([0, x.shape[dim]], dim, group)
-        # As Megatron does, pass the offsets even without gaps.
-        offsets = keywords.setdefault(f"cu_seqlens_{side}_padded", keywords[f"cu_seqlens_{side}"])
-        return _Chunks(offsets.tolist(), dim, group)
+        offsets = keywords[f"cu_seqlens_{side}_padded"].tolist() if packed else [0, x.shape[dim]]
+        return _Chunks(offsets, dim, group)
 
-    def whole_forward(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Any:
-        queries, keys = chunks(q, "q", keywords), chunks(k, "kv", keywords)
-        keywords.pop("pad_between_seqs", None)  # The subject has to see the gaps for itself.
+    def whole_forward(x: Tensor, *kv: Tensor, **keywords: Any) -> Any:
+        """Attention takes K and V after Q. A block may have `encoder_output` in their place."""
+        for name in keywords.keys() & {"cu_seqlens_q", "cu_seqlens_kv"} if packed else ():
+            keywords.setdefault(f"{name}_padded", keywords[name])  # As Megatron does, even without gaps.
+        queries = chunks(x, "q", keywords)
+        kv = tuple(chunks(one, "kv", keywords).scatter(one) for one in kv)
+        if (encoded := keywords.get("encoder_output")) is not None:
+            keywords["encoder_output"] = chunks(encoded, "kv", keywords).scatter(encoded)
         if (bias := keywords.get("core_attention_bias")) is not None:
             keywords["core_attention_bias"] = _Chunks([0, bias.shape[2]], 2, group).scatter(bias)
+        if kv:  # It has to see the gaps for itself.
+            keywords.pop("pad_between_seqs", None)
         try:
-            output = forward(queries.scatter(q), keys.scatter(k), keys.scatter(v), **keywords)
+            output = forward(queries.scatter(x), *kv, **keywords)
         except (AssertionError, ValueError) as error:
             if may_be_refused(case) and raised_by_subject(error):
                 raise Unsupported(f"refused under context parallelism: {error}") from None
@@ -81,11 +88,12 @@ def _shared(case: Case, forward: Any, group: Any) -> Any:
     return whole_forward
 
 
-def _whole_gradient(grad: Tensor, group: Any) -> Tensor:
-    """Each rank has its part of a sink's gradient, or else all have the whole, as in Transformer Engine."""
+def _whole_gradient(name: str, group: Any, grad: Tensor) -> Tensor:
+    """The sum of the ranks' parts. A sink's may be whole on each already, as it is in Transformer Engine."""
     grads = [torch.empty_like(grad) for _ in range(dist.get_world_size(group))]
     dist.all_gather(grads, grad.contiguous(), group=group)
-    return grad if all(torch.equal(grad, other) for other in grads) else torch.stack(grads).sum(0)
+    is_whole = name.endswith(SINK) and all(torch.equal(grad, other) for other in grads)
+    return grad if is_whole else torch.stack(grads).sum(0)
 
 
 def require_support(case: Case, subject: Subject) -> None:
@@ -100,11 +108,10 @@ def observe(case: Case, namespace: Any, device: str, group: Any) -> alone.Verdic
         set_group = Offered(layer, case.layer).set_context_parallel_group
         set_group(group, dist.get_process_group_ranks(group), stream, comm_type)
         layer.forward = _shared(case, layer.forward, group)
-        for parameter in layer.parameters():
-            parameter.register_hook(lambda grad: _whole_gradient(grad, group))
-        torch.manual_seed(
-            dist.get_rank(group)
-        )  # Only the caller can be asked to make the ranks' dropout differ.
+        for name, parameter in layer.named_parameters():
+            parameter.register_hook(partial(_whole_gradient, name, group))
+        # Only the caller can be asked to make the ranks' dropout differ.
+        torch.manual_seed(dist.get_rank(group))
         return layer
 
     subject = replace(from_module("a rank", namespace), module=SimpleNamespace(**{case.layer: build}))

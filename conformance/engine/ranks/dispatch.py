@@ -22,12 +22,12 @@ from conformance.subjects import Subject
 def judge_case(case: Case, subject: Subject, device: Device, log: FindingLog) -> None:
     """A rank that raises, dies or hangs ends the case with a `RankFailure`, which says which and where."""
     kind = wrapper if case.description.wraps else parallel
-    if case.context != "off":
-        kind = context
     if case.description.shards_classes:
         kind = vocabulary
     if isinstance(case.description, Composite):
         kind = composite
+    if case.context != "off":
+        kind = context
     kind.require_support(case, subject)
     _require_ranks(case, subject, device)
     seen = POOL.run(case.world_size, _on_rank, kind.observe, case, subject.name, device, gpu=device.is_gpu)

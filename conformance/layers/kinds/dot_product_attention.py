@@ -30,7 +30,6 @@ class DotProductAttention(WithAttention):
     packed: Literal["off", "heads", "columns", "kv", "qkv_layer", "kv_layer"] = "off"
     per_call: bool = False  # forward overrules the constructor
     focus: str = ""  # the clause that the case's data are made for
-    context_ranks: int = 1  # that share each sequence
     ordinary: bool = True  # its data are not a probe
 
     position = 6
@@ -44,7 +43,7 @@ class DotProductAttention(WithAttention):
         } | self.score_operands()
 
     def compose(self) -> list[Stage]:
-        return [replace(self.attention(tuple(self.inputs), "output"), ranks=self.context_ranks)]
+        return [self.attention(tuple(self.inputs), "output")]
 
     @property
     def dtypes(self) -> dict[str, str]:
