@@ -69,7 +69,7 @@ def suites(device: torch.device) -> Iterator[Suite]:
     yield Suite("Cross-entropy, bf16", "TB/s", ["copy", "eager"], entries)
 
 
-def _copy(device: torch.device, moved: int) -> Run:
+def copy_of(device: torch.device, moved: int) -> Run:
     source = normal(device, moved // 4)
     return functools.partial(torch.empty_like(source).copy_, source)
 
@@ -95,7 +95,7 @@ def _pass(
         return run_of(*peers[peer]())
 
     runs: dict[str, Callable[[], Run]] = {peer: functools.partial(build, peer) for peer in peers}
-    runs["copy"] = lambda: _copy(args[0].device, moved)
+    runs["copy"] = lambda: copy_of(args[0].device, moved)
     return Work(ours, results, runs, moved, {"copy": share})
 
 
@@ -145,7 +145,7 @@ def _quantize(device: torch.device, recipe: str, rows: int, width: int) -> Work:
     def results() -> Iterator[tuple[Tensor, Tensor]]:
         return zip([quantize.dequantize(form, x.dtype) for form in ours() if form], (x, x.T), strict=True)
 
-    peers = {"copy": lambda: _copy(device, moved)}
+    peers = {"copy": lambda: copy_of(device, moved)}
     return Work(ours, results, peers, moved, {"copy": _QUANTIZE_SHARE}, torch.float8_e4m3fn)
 
 
@@ -162,5 +162,5 @@ def _beside_a_copy(device: torch.device, work: expert_work.Pass) -> Work:
     def results() -> Iterator[tuple[Tensor, Tensor]]:
         return zip([result for result in work.ours() if result is not None], work.eager(), strict=True)
 
-    peers = {"copy": lambda: _copy(device, work.least_bytes), "eager": lambda: work.eager}
+    peers = {"copy": lambda: copy_of(device, work.least_bytes), "eager": lambda: work.eager}
     return Work(work.ours, results, peers, work.least_bytes, {"copy": _EXPERT_SHARE})

@@ -25,6 +25,9 @@ _WIDE_LOAD, _WIDE_STORE = r"LDG\S*\.128", r"STG\S*\.128"
 INSTRUCTIONS = {
     "gemm_mma": {"HMMA": "HMMA", "LDSM": "LDSM", "16-byte loads": _WIDE_LOAD},
     "gemm_wgmma": {"HGMMA": "HGMMA", "TMA": "UTMALDG"},
+    **{
+        f"attention_{stage}_wgmma": {"HGMMA": "HGMMA", "TMA": "UTMALDG"} for stage in ("forward", "dq", "dkv")
+    },
     "gemm_fp8_wgmma": {"QGMMA": "QGMMA", "TMA": "UTMALDG"},
     **{
         family: {"16-byte loads": _WIDE_LOAD, "16-byte stores": _WIDE_STORE}

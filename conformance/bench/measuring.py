@@ -9,14 +9,19 @@ from typing import NamedTuple
 
 import torch
 
-from conformance.bench import bandwidth_suites, gemm_suites, step_suites, timing
+from conformance.bench import attention_suites, bandwidth_suites, gemm_suites, step_suites, timing
 from conformance.bench.apart import Apart, Lost
 from conformance.bench.inputs import shrunk
 from conformance.bench.tables import Row, Table
 from conformance.bench.timing import OURS, Suite, Timing, Work
 from conformance.devices import Device
 
-PARTS = {"gemm": gemm_suites.suites, "steps": step_suites.suites, "bandwidth": bandwidth_suites.suites}
+PARTS = {
+    "gemm": gemm_suites.suites,
+    "steps": step_suites.suites,
+    "bandwidth": bandwidth_suites.suites,
+    "attention": attention_suites.suites,
+}
 
 Part = Callable[[torch.device], Iterable[Suite]]
 

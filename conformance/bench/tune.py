@@ -1,4 +1,4 @@
-"""`conformance bench --tune`: which variant of a GEMM is fastest for each class of shape.
+"""`conformance bench --tune`: which variant of a kernel is fastest for each class of shape.
 
 A variant is timed only if it is right and gives the others' bits. A rehearsal checks them and stops there.
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from conformance.bench import gemm_suites, measuring, timing
+from conformance.bench import attention_suites, gemm_suites, measuring, timing
 from conformance.bench.apart import Apart, Lost
 from conformance.bench.gemm_suites import ADDING, LLAMA
 from conformance.bench.inputs import seeded
@@ -85,6 +85,7 @@ def suites(device: torch.device) -> Iterator[Suite]:
     yield from (
         gemm_suites.fp8_suite(device, m, shapes) for m, (_, peer) in gemm_suites.FP8_MODES.items() if peer
     )
+    yield from attention_suites.tuned_suites(device)
 
 
 def tables(apart: Apart, keyword: str, folder: Path) -> Iterator[tuple[Table, bool]]:
@@ -172,10 +173,10 @@ def _check(place: Place, variant: str) -> tuple[str | None, int]:
     """What is wrong with its result, and a checksum of its bits, which any one changed element changes."""
     work = measuring.built(place)[1]
     with tuning.forced(variant):
-        ((ours, expected),) = work.results()
-    words = ours.view(torch.int32)
-    odd = torch.empty_like(words, dtype=torch.int64).random_(generator=seeded(ours.device)) | 1
-    return timing.check([(ours, expected)], work.precision), int((words * odd).sum())
+        results = list(work.results())
+    words = torch.cat([ours.view(torch.int32).flatten() for ours, _ in results])
+    odd = torch.empty_like(words, dtype=torch.int64).random_(generator=seeded(words.device)) | 1
+    return timing.check(results, work.precision), int((words * odd).sum())
 
 
 def _time(place: Place, variants: Sequence[str]) -> tuple[Seconds, dict[str, str]]:

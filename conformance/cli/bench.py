@@ -21,8 +21,8 @@ from conformance.text import inert
 if TYPE_CHECKING:
     from conformance.bench.tables import Table
 
-_TIMED_ON_GPU = ("gemm", "steps", "bandwidth")
-PARTS = (*_TIMED_ON_GPU, "compiled", "traffic", "host")
+_TIMED_ON_GPU = ("gemm", "steps", "bandwidth", "attention")
+PARTS = (*_TIMED_ON_GPU, "compiled", "traffic", "products", "host")
 _TUNE = "tune"
 _VERDICTS = {True: "met", False: "MISSED", None: ""}
 _PIPE_WIDTH = 170
@@ -30,7 +30,7 @@ _PIPE_WIDTH = 170
 
 @click.command("bench")
 @click.option("--only", "parts", multiple=True, type=click.Choice(PARTS), help="This part; can be repeated.")
-@click.option("--tune", is_flag=True, help="Time the GEMMs' variants, and write the launchers' table.")
+@click.option("--tune", is_flag=True, help="Time the kernels' variants, and write the launchers' table.")
 @click.option(
     "-k", "keyword", default="", metavar="TEXT", help="Of what is timed, only rows that mention this."
 )
@@ -111,13 +111,14 @@ def _tables(
     part: str, device: Device | None, keyword: str, no_compile: bool, timeout: float, out: Path
 ) -> Iterator[tuple["Table", bool]]:
     """Each table of a part, again whenever it has grown, and whether it fails the command."""
-    from conformance.bench import compiled, host, measuring, peers, tile_gap, traffic, tune
+    from conformance.bench import attention_counts, compiled, host, measuring, peers, tile_gap, traffic, tune
     from conformance.bench.apart import Apart
 
     if part == "host":
         yield from ((table, False) for table in host.tables())
     elif part not in (_TUNE, *_TIMED_ON_GPU):
-        for table in (*compiled.tables(), tile_gap.table()) if part == "compiled" else traffic.tables():
+        counted = attention_counts if part == "products" else traffic
+        for table in (*compiled.tables(), tile_gap.table()) if part == "compiled" else counted.tables():
             yield table, any(row.met is False for row in table.rows)
     elif device and part == _TUNE:
         with Apart(device, timeout, chances=1) as apart:

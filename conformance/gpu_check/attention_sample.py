@@ -1,12 +1,13 @@
-"""The sample's launches of the portable attention kernels, of RoPE and of the residual step."""
+"""The sample's launches of the attention kernels, of RoPE and of the residual step."""
 
 import dataclasses
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from fastimpl.kernels import attention, residual, rope
-from fastimpl.kernels.attention import Problem, Sequences, portable, statistics
+from fastimpl.kernels.attention import Problem, Sequences, portable, statistics, wgmma
 from fastimpl.kernels.dropout import Dropout
 
 _HEADS, _GROUPS = 2, 1
@@ -38,34 +39,47 @@ class _Inputs:
         return Problem(q, k, self.normal(batch, keys, _GROUPS, v_width), scale=0.125)
 
 
-def _both_passes(problem: Problem, inputs: _Inputs) -> list[Tensor]:
+def _both_passes(problem: Problem, inputs: _Inputs, family: ModuleType = portable) -> list[Tensor]:
     """The results, with 0 for infinities, which the comparison does not take."""
     batch, tokens, heads, _ = problem.q.shape
     dout = inputs.normal(batch, tokens, heads, problem.v.shape[3])
     out, lse = torch.empty_like(dout), dout.new_empty((batch, heads, tokens), dtype=torch.float32)
-    portable.forward(problem, out, lse)
+    family.forward(problem, out, lse)
     results = [out, lse.nan_to_num(neginf=0), attention.row_sums(dout, dout, lse)]
     if inputs.dtype is not torch.float32:  # so that every probability is 0 or 1
         lse = torch.zeros_like(lse)
     delta = inputs.normal(*lse.shape).float()
     gradients = [torch.empty_like(operand) for operand in (problem.q, problem.k, problem.v)]
-    portable.backward(problem, dout, lse, delta, *gradients)
+    family.backward(problem, dout, lse, delta, *gradients)
     if problem.bias is not None:
         gradients.append(portable.bias_gradient(problem, dout, lse, delta))
     return results + gradients
 
 
-def packed(dtype: torch.dtype, width: int, device: torch.device) -> list[Tensor]:
-    """The tuned kernels, on causal sequences with gaps, one of which has no keys."""
-    inputs = _Inputs(dtype, device)
-    problem = dataclasses.replace(
-        inputs.problem(1, 165, 150, width, width),
+def _packed(inputs: _Inputs, width: int, v_width: int) -> Problem:
+    """Causal sequences with gaps, one of which has no keys."""
+    return dataclasses.replace(
+        inputs.problem(1, 165, 150, width, v_width),
         packed=True,
         queries=Sequences(inputs.totals(0, 3, 140, 157), inputs.totals(0, 5, 145, 163)),
         keys=Sequences(inputs.totals(0, 0, 131, 150)),
         window=(-1, 0),
     )
-    return _both_passes(problem, inputs)
+
+
+def packed(dtype: torch.dtype, width: int, device: torch.device) -> list[Tensor]:
+    """The tuned portable kernels."""
+    inputs = _Inputs(dtype, device)
+    return _both_passes(_packed(inputs, width, width), inputs)
+
+
+def hopper(dtype: torch.dtype, form: wgmma.Form, device: torch.device) -> list[Tensor]:
+    """One set of the Hopper kernels. On any other GPU, the portable ones take the problem."""
+    inputs = _Inputs(dtype, device)
+    problem = _packed(inputs, form.width, form.v_width - 8)
+    if form.extras:  # The cap leaves a score of -256 low enough for a weight of 0.
+        problem = dataclasses.replace(problem, cap=200.0, dropout=_DROPOUT)
+    return _both_passes(problem, inputs, wgmma if wgmma.takes(problem) else portable)
 
 
 def general(dtype: torch.dtype, device: torch.device) -> list[Tensor]:

@@ -50,7 +50,10 @@ def phases(device: Device, out: Path, stages: Sequence[str], timeout: float) -> 
     if "tune" in stages:  # whatever the probes found, since other variants may work
         plan.append(bench(8, "tune", ["--tune"], probes=()))
     if "bench" in stages:  # a bad FP8 kernel costs only its rows, so it is no reason to avoid the others
-        plan += [bench(2, part, ["--only", part], _PROBES[:1]) for part in ("gemm", "bandwidth", "steps")]
+        plan += [
+            bench(2, part, ["--only", part], _PROBES[:1])
+            for part in ("gemm", "attention", "bandwidth", "steps")
+        ]
     if "check" in stages:
         plan.append(Phase(1, [Step("report", [*_CONFORMANCE, "report", str(out)])]))
     return plan

@@ -30,7 +30,7 @@ from fastimpl.kernels import (
     row_map,
     tuning,
 )
-from fastimpl.kernels.attention import zigzag
+from fastimpl.kernels.attention import wgmma, zigzag
 from fastimpl.kernels.gemm import fp8 as gemm_fp8
 from fastimpl.kernels.gemm import pipeline
 from fastimpl.kernels.groups import Splits
@@ -126,6 +126,9 @@ def _attention_items() -> Iterator[Item]:
             runs |= {f"width {width}": partial(attention_sample.packed, dtype, width) for width in (64, 128)}
         for label, run in runs.items():
             yield Item(f"portable attention, {label}, {name}", run, "attention", cores, True, kernels=name)
+        for form in wgmma.TILINGS if cores else ():
+            label, run = f"attention, {form}, {name}", partial(attention_sample.hopper, dtype, form)
+            yield Item(label, run, "attention-wgmma", cores, True, kernels=label)
         yield Item(f"RoPE, {name}", partial(attention_sample.rotations, dtype), "rope")
         yield Item(
             f"bias, dropout and residual, {name}", partial(attention_sample.residuals, dtype), "residual"

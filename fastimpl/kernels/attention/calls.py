@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from fastimpl.kernels import pack
-from fastimpl.kernels.attention import portable, statistics, zigzag
+from fastimpl.kernels.attention import portable, statistics, wgmma, zigzag
 from fastimpl.kernels.attention.problem import MEASURE_EXTENTS, Problem
+from fastimpl.kernels.gemm.plan import forced_path
 
 
 class Gradients(NamedTuple):
@@ -23,9 +24,9 @@ def variants() -> pack.Variants:
     return pack.portable([MEASURE_EXTENTS, *statistics.KERNELS, zigzag.REORDER, *portable.KERNELS])
 
 
-def _family(problem: Problem, dtype: torch.dtype) -> ModuleType:
-    """The module whose `forward` and `backward` serve this problem, with results in `dtype`."""
-    return portable
+def _family(problem: Problem) -> ModuleType:
+    """The module whose `forward` and `backward` serve this problem."""
+    return wgmma if wgmma.takes(problem) and forced_path() != "mma" else portable
 
 
 def forward(problem: Problem, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
@@ -37,7 +38,7 @@ def forward(problem: Problem, dtype: torch.dtype | None = None) -> tuple[Tensor,
     batch, tokens, heads, _ = q.shape
     out = problem.new_result(q, problem.v.shape[3], dtype or q.dtype)
     lse = q.new_empty((batch, heads, tokens), dtype=torch.float32)
-    _family(problem, out.dtype).forward(problem, out, lse)
+    _family(problem).forward(problem, out, lse)
     return out, lse
 
 
@@ -58,7 +59,7 @@ def backward(
     dq, dk, dv = (
         problem.new_result(x, x.shape[3], dtype or x.dtype) for x in (problem.q, problem.k, problem.v)
     )
-    _family(problem, dq.dtype).backward(problem, dout, lse, delta, dq, dk, dv)
+    _family(problem).backward(problem, dout, lse, delta, dq, dk, dv)
     dbias = portable.bias_gradient(problem, dout, lse, delta) if need_dbias else None
     dsinks = None
     if need_dsinks and problem.sinks is not None:

@@ -6,7 +6,15 @@ import pytest
 import torch
 from torch._functorch import config
 
-from conformance.bench import bandwidth_suites, gemm_suites, measuring, peers, step_suites, timing
+from conformance.bench import (
+    attention_suites,
+    bandwidth_suites,
+    gemm_suites,
+    measuring,
+    peers,
+    step_suites,
+    timing,
+)
 from conformance.bench.timing import OURS, Entry, Suite, Timing, Work
 
 
@@ -55,6 +63,8 @@ def test_every_work_passes_its_check_beside_every_peer(part, pretend_gpu, monkey
     monkeypatch.setattr(torch, "addmm", addmm_as_on_cuda)
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm_as_on_cuda)
     monkeypatch.setattr(bandwidth_suites, "_NORM_SHAPES", ((32, 48),))
+    for name in ("cuDNN", "efficient"):  # which the CPU lacks
+        monkeypatch.setitem(attention_suites.BACKENDS, name, attention_suites.BACKENDS["math"])
     for module in (step_suites, bandwidth_suites):
         monkeypatch.setattr(module, "transformer_engine", lambda: __import__("refimpl"))
 

@@ -75,6 +75,13 @@ def bits(tensors):
     ]
 
 
+@functools.cache
+def hopper_gemms():
+    return {
+        kernel for kernel, archs in compiled.shipped().items() if archs == HOPPER and "gemm" in kernel.name
+    }
+
+
 def arrived(stand_in):
     return {arrival.kernel for arrival in stand_in.arrivals}
 
@@ -85,7 +92,7 @@ def assert_all_arrived(stand_in, kernels):
 
 
 @on_stand_in
-def test_cases_that_reach_every_hopper_kernel_pass_through_the_driver(stand_in):
+def test_cases_that_reach_every_hopper_gemm_pass_through_the_driver(stand_in):
     subject, device = subjects.load("fastimpl"), Device("sim:sm_90a")
     quick = {case.id: case for case in cases.plan("quick")}
     os.environ["FASTIMPL_SIM_CHECK"] = "1"
@@ -106,7 +113,7 @@ def test_cases_that_reach_every_hopper_kernel_pass_through_the_driver(stand_in):
             for case_id in FAST_CASES:
                 in_each_variant(functools.partial(passes, case_id))
     assert len(stand_in.arrivals) == len(launches)
-    assert_all_arrived(stand_in, {kernel for kernel, archs in compiled.shipped().items() if archs == HOPPER})
+    assert_all_arrived(stand_in, hopper_gemms())
 
 
 @pytest.mark.parametrize(
@@ -122,8 +129,8 @@ def test_every_shipped_kernel_gives_the_simulators_bits_through_the_driver(stand
     """A kernel that this misses belongs in gpu-check's sample."""
     stand_in.use(arch)
     os.environ["FASTIMPL_SIM_CHECK"] = "0"
-    shipped = {kernel: archs for kernel, archs in compiled.shipped().items() if arch in archs}
-    wanted = {kernel for kernel, archs in shipped.items() if with_hopper or archs != HOPPER}
+    shipped = [kernel for kernel, archs in compiled.shipped().items() if arch in archs]
+    wanted = {kernel for kernel in shipped if with_hopper or kernel not in hopper_gemms()}
 
     work = []
     for launch in (*(item.run for item in sample.items()), tables_under_capture, fp16_casts):
