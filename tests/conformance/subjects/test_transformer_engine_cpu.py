@@ -35,8 +35,22 @@ FAULTS = {
     "BUG-21": ("GroupedLinear:splits_as-tensor:single-weight:steps-2:update-rebound", "VAL-1"),
     "BUG-22": ("GroupedLinear:splits_as-tensor:single-weight:made-copied", "RUN-1"),
     "BUG-23": ("GroupedLinear:autocast-on:bias-returned:splits_as-tensor:single-both", "API-11"),
+    "BUG-26": ("DotProductAttention:queries-130:keys-63:heads-1:mask-bottom_right:scores-mask", "ATT-6"),
+    "BUG-27": ("DotProductAttention:queries-256:keys-2:heads-1:scores-mask", "ATT-6"),
+    "BUG-28": (
+        "DotProductAttention:dtype-fp32:queries-9+20:keys-30+21:mask-none:padding-mask:behind-40:ahead-40"
+        ":score_bias-alibi",
+        "ATT-7",
+    ),
+    "BUG-29": ("DotProductAttention:dtype-fp32:queries-70:heads-1:scores-negative", "ATT-7"),
+    "BUG-30": ("DotProductAttention:dtype-fp32:micro-2:score_bias-slopes:layer_number-2", "ATT-7"),
+    "BUG-31": ("DotProductAttention:layout-bshd:queries-24+7:mask-none:padding-offsets:poison", "ATT-9"),
+    "BUG-32": ("RotaryPositionEmbedding:width-8:made-converted:positions-260", "ROPE-1"),
+    "BUG-33": ("DotProductAttention:queries-0", "RUN-1"),
+    "BUG-34": ("DotProductAttention:x-offset", "RUN-1"),
 }
 TRITON_FAULTS = {"BUG-50", "BUG-51"}  # test_transformer_engine_triton.py meets these
+BEYOND_QUICK = {"BUG-33", "BUG-34"}
 FP8_FAULTS = {"BUG-24", "BUG-25"}  # the subject has no FP8, so only their reproducers show them
 
 
@@ -62,7 +76,8 @@ def test_the_quick_level_passes_with_the_known_failures_and_meets_each(tmp_path,
     header, records = ended.run.header, ended.run.records
     assert "control flow on stand-in kernels" in header.note
     met = {(name, clause) for record in records for name in record.expected for clause in record.clauses}
-    assert {bug(e.reason) for e in header.expectations if (e.name, e.clause) in met} == set(FAULTS)
+    found = {bug(e.reason) for e in header.expectations if (e.name, e.clause) in met}
+    assert found == set(FAULTS) - BEYOND_QUICK
     assert {record.layer for record in records if record.outcome == "pass"} == set(LAYERS)
 
 
