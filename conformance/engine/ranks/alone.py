@@ -14,7 +14,7 @@ from conformance.engine.inputs.data import Data
 from conformance.engine.judge.lockstep import Judge
 from conformance.engine.signals import Malformed
 from conformance.layers.composite import Composite
-from conformance.runs.records import Finding
+from conformance.runs.records import Comparison, Finding
 from conformance.subjects import Subject
 
 
@@ -22,6 +22,7 @@ from conformance.subjects import Subject
 class Verdicts:
     checked: dict[str, float | None]  # each clause, with the share of its bound that was used
     findings: list[Finding]
+    comparisons: list[Comparison]
 
 
 class Move(torch.autograd.Function):
@@ -46,4 +47,4 @@ def observe(case: Case, wrapped: Subject, device: str) -> Verdicts:
             judge.take_steps()
         except Malformed as error:
             log.malformed(error)
-    return Verdicts(log.checked, list(log.findings.values()))
+    return Verdicts(log.checked, list(log.findings.values()), log.comparisons)

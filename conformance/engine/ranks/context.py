@@ -125,7 +125,6 @@ def judge(case: Case, seen: list[alone.Verdicts], log: FindingLog) -> None:
     for clause, used in first.checked.items():
         if not clause.startswith("MEM-"):
             log.mark(clause, used=used)
+    log.comparisons += first.comparisons
     for finding in first.findings:
-        log.step, finding.target = finding.step, None
-        log.show(finding.tensor, "no finding", finding.message, False)
-        log.add(finding)
+        log.add(replace(finding, target=None))
