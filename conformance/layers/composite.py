@@ -58,8 +58,7 @@ class Composite(WithAttention, WithFusedNorm):
     qk_norm_before_rope: bool = False
     angles: list[int] | None = None  # the positions and the width of `rotary_pos_emb`, or of each of a pair
     interleaved: bool = False  # `rotary_pos_interleaved`
-    # Only a case sets these.
-    per_call: bool = False  # forward overrules the constructor
+    per_call: bool = False  # in a case, forward overrules the constructor
     unhinted: bool = False  # `pad_between_seqs` is left out
 
     takes_dtype = True
@@ -314,8 +313,6 @@ class Composite(WithAttention, WithFusedNorm):
             "its sizes must be positive": self.hidden_size < 1,
             "only an encoder's tokens can differ from the queries": self.cross and not self.decoder,
             "eps is negative": not (self.eps >= 0 and self.qk_norm_eps >= 0),
-            "fused accumulation needs fuse_qkv_params": self.fuse_wgrad_accumulation
-            and not self.fuse_qkv_params,
             "angles are one or two pairs of sizes": len(sizes) not in (0, 2, 4),
             "the angles do not fit a head": any(n not in range(2, self.width + 1, 2) for n in sizes[1::2]),
             "the angles have too few positions": any(a < b for a, b in zip(sizes[::2], slots, strict=False)),

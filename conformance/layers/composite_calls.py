@@ -79,6 +79,7 @@ def operands(
         own = {name.replace("_q", "_kv"): one for name, one in arguments.items() if "cu_seqlens_q" in name}
         arguments = {name: one for name, one in arguments.items() if "cu_seqlens_kv" not in name} | own
     fields, others = attention_calls.scores(layer, arguments, x, tensors.get("encoder_output", x))
+    fields["unhinted"] = not arguments.get("pad_between_seqs")
     if (angles := arguments.get("rotary_pos_emb")) is not None:
         pair = list(angles) if isinstance(angles, tuple | list) else [angles]
         others |= dict(zip(("freqs", "key_freqs"), pair, strict=False))

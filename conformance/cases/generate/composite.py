@@ -46,6 +46,7 @@ QUICK = """
     ffn-48:also-init:qk_norm-LayerNorm:zero_centered:decoder:joins-last
     joins-normed:recipe-delayed:steps-2:first-once:resume
     input_norm:recipe-current:qkv-interleaved:fused
+    input_norm:fused:flags-flag
 """
 STANDARD = """
     heads-1:queries-1:width-8

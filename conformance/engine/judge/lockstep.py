@@ -71,18 +71,25 @@ class Judge(ExitStack):
         with blame_subject(), dirty_allocator():
             self.loop.construct()
         self.log.mark("RUN-1", "API-6")
-        with apart_from_subject():
+        with self._for_reference():
             self.reference.construct()
         for number, step in enumerate(self.loop.code.steps, 1):
             self.log.step, self.log.action = number, str(step)
             self._perform(number, step)
-            with apart_from_subject():
+            with self._for_reference():
                 self.reference.perform(number)
             getattr(self, f"_after_{step.action}")(step)
             if step.action != "start":
                 self._check_state(step)
             if self.case.fp8:
                 self._check_fp8(step)
+
+    def _for_reference(self) -> ExitStack:
+        """Under dropout it leaves the random state alone, so that a script draws the subject's masks again."""
+        apart, device = apart_from_subject(), torch.device(self.data.device)
+        if self.case.draws:
+            apart.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        return apart
 
     def _perform(self, number: int, step: Step) -> None:
         """The subject's side of a step."""

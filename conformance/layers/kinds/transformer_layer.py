@@ -125,6 +125,8 @@ class TransformerLayer(Composite):
         others = self.decoder or self.apply_residual_connection_post_layernorm or self.output_layernorm
         reasons = {
             "parallel attention takes no other arrangement": self.parallel_attention_mlp and others,
+            "fused accumulation needs fuse_qkv_params": self.fuse_wgrad_accumulation
+            and not self.fuse_qkv_params,
             "its output has the bias in it": self.return_bias or self.return_layernorm_output,
             "a dropout rate lies between 0 and 1": not (
                 0 <= self.hidden_dropout <= 1 and 0 <= self.drop_path_rate <= 1

@@ -79,7 +79,6 @@ def test_the_wiring_shows_in_bf16_what_the_whole_cannot():
         ("qkv-rows-never-interleaved", "the wiring that leads to core_attention.query"),
         ("A02-cross-attention-is-causal", "the forward of inter_attention.core_attention, or the arguments"),
         ("hidden-dropout-unscaled-in-backward", "the backward of what reads layernorm_mlp.output"),
-        ("branches-share-a-dropout-mask", "the dropout mask after layernorm_mlp"),
         ("keys-normalised-by-q-norm", "the layer as a whole"),
     ],
 )
