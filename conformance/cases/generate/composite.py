@@ -91,6 +91,8 @@ STANDARD = """
     also-init:qkv-stacked:made-meta
     also-graphed:rope-whole
     grows:micro-2:schedule-lifo:rope-whole
+    layout-thd:queries-1:decoder:groups-1:softcap-1:per_call
+    rope-part:interleaved:qk_norm-RMSNorm:before_rope:score_bias-post:dtype-fp32
     layer_number-1
     layer_number-3:dtype-fp32
     made-converted:qk_norm-RMSNorm

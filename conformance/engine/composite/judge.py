@@ -168,13 +168,17 @@ class CompositeJudge(Judge):
             if not self.is_opaque:
                 this.wires = self._wires(call, this.seen | outputs)
                 self._judge_children(call, step, this.wires)
-            if not whole.why_no_verdict(this.layer, self._fp8(step)):
+            if self._whole_can_tell() and not whole.why_no_verdict(this.layer, self._fp8(step)):
                 this.estimate = self._estimate(call, step)
                 for name, part in this.estimate.outputs().items():
                     due = Expectation("VAL-1", part.mid, self.data.dtype, [part])
                     self.whole.judge(name, outputs[name], due, self._target(call, name))
 
     _after_evaluate = _after_forward
+
+    def _whole_can_tell(self) -> bool:
+        """Once a part is known to be wrong, the whole would only repeat that."""
+        return self.is_opaque or all(finding.kind == "state" for finding in self.log.findings.values())
 
     def _operands(self, call: Call) -> dict[str, Tensor]:
         return {name: self.data.input(call, name) for name in self.layer.inputs}
@@ -242,7 +246,7 @@ class CompositeJudge(Judge):
         for call in step.calls:
             self._gradients[call.index] = {} if self.is_opaque else self._judge_backward(call)
         super()._after_backward(step)
-        for call in () if self.is_opaque else step.calls:
+        for call in step.calls if self._whole_can_tell() and not self.is_opaque else ():
             self._judge_whole_input_grads(call)
 
     def _judge_backward(self, call: Call) -> dict[str, Sum]:

@@ -54,7 +54,11 @@ def test_where_not_even_the_whole_can_be_judged_the_case_is_skipped():
 @pytest.mark.parametrize(
     ("name", "edit", "tensor"),
     [
-        ("scale", Edit("residual.py:bias_dropout_add", "widen(residual)", "widen(residual) * 1.0002"), "output"),
+        (
+            "scale",
+            Edit("residual.py:bias_dropout_add", "widen(residual)", "widen(residual) * 1.0002"),
+            "output",
+        ),
         (
             "wgrad",
             Edit("gemm.py:wgrad", "return matmul(dy.T, x)", "return matmul(dy.T, x) * 1.001"),

@@ -17,7 +17,11 @@ CPU = Device("cpu")
 SHORT, SOAK = 60, 1800  # passes for each variant, and a third of that for one that differs only under FP8
 LARGEST = 2**21  # multiply-adds in a case's forward GEMMs, since some variants multiply slowly
 ONLY_FP8 = ("hopper-fp8", "opaque-fp8")
-SAME_RESULTS = ("fresh-placeholders", "opaque-block", "block-rounds-each-step",)
+SAME_RESULTS = (
+    "fresh-placeholders",
+    "opaque-block",
+    "block-rounds-each-step",
+)
 
 
 def is_changed(name, case):

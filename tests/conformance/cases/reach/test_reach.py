@@ -19,7 +19,8 @@ from conformance.cases import plan
 from tests.conformance.cases.reach.survey import COVERING, entry_points, public_arguments, survey
 
 EXCUSED = tomllib.loads(Path(__file__).with_name("excused.toml").read_text())
-SMALLEST = {"eps": 0, "margin": -100}  # every other number counts something, from 1
+# Every other number counts something, from 1.
+SMALLEST = {"eps": 0, "layernorm_epsilon": 0, "qk_norm_eps": 0, "margin": -100}
 ANNOTATIONS = {
     f"{title}.{argument}": inspect.signature(getattr(owner, name)).parameters[argument].annotation
     for title, owner, name in entry_points(refimpl)
