@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from conformance.layers.attention import NO_LIMIT
 from conformance.layers.attention_options import mask_type
 from conformance.layers.composite import Composite
 from conformance.layers.kinds.multihead_attention import MultiheadAttention
@@ -34,10 +33,10 @@ def _angles(c: Any) -> dict[str, Any]:
 
 
 def _cross_mask(c: Any) -> dict[str, Any]:
-    right = NO_LIMIT if c.cross_mask == "none" else 0
+    right = c.cross_behind if c.cross_mask == "none" else (0,)
     return {
         "enc_dec_attn_mask_type": mask_type(c, c.cross_mask) if c.decoder else "no_mask",
-        "enc_dec_window": [*c.cross_behind, right] if c.cross_behind else [],
+        "enc_dec_window": [*c.cross_behind, *right] if c.cross_behind else [],
         "enc_dec_bottom_right_diagonal": False if c.cross_top_left else None,
     }
 
@@ -75,7 +74,8 @@ class CompositeOptions:
                             keyword=lambda c: {"drop_path_rate": float(c.drop_path)})
     cross_mask: str = option("none", "`enc_dec_attn_mask_type`, apart from padding.",
                              "none causal bottom_right", TransformerLayer, keyword=_cross_mask)
-    cross_behind: tuple[int, ...] = option((), "The left side of `enc_dec_window_size`.",
+    cross_behind: tuple[int, ...] = option((), "The left side of `enc_dec_window_size`, and without a "
+                                           "causal mask its right side.",
                                            layers=TransformerLayer, size=True)
     cross_top_left: bool = option(False, "`enc_dec_bottom_right_diagonal` is False.", layers=TransformerLayer)
     # fmt: on

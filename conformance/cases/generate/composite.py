@@ -93,6 +93,8 @@ STANDARD = """
     grows:micro-2:schedule-lifo:rope-whole
     layout-thd:queries-1:decoder:groups-1:softcap-1:per_call
     rope-part:interleaved:qk_norm-RMSNorm:before_rope:score_bias-post:dtype-fp32
+    input_norm:decoder:keys-3
+    input_norm:decoder:keys-3:mask-bottom_right
     layer_number-1
     layer_number-3:dtype-fp32
     made-converted:qk_norm-RMSNorm

@@ -48,9 +48,12 @@ FAULTS = {
     "BUG-32": ("RotaryPositionEmbedding:width-8:made-converted:positions-260", "ROPE-1"),
     "BUG-33": ("DotProductAttention:queries-0", "RUN-1"),
     "BUG-34": ("DotProductAttention:x-offset", "RUN-1"),
+    "BUG-40": ("TransformerLayer:width-8:evaluate-no_grad", "TL-6"),
+    "BUG-41": ("MultiheadAttention:width-8:layout-thd:gap-1:rope-whole:unhinted", "TL-4"),
+    "BUG-42": ("TransformerLayer:width-8:drop_path-1", "TL-2"),
 }
 TRITON_FAULTS = {"BUG-50", "BUG-51"}  # test_transformer_engine_triton.py meets these
-BEYOND_QUICK = {"BUG-33", "BUG-34"}
+BEYOND_QUICK = {"BUG-33", "BUG-34", "BUG-42"}
 FP8_FAULTS = {"BUG-24", "BUG-25"}  # the subject has no FP8, so only their reproducers show them
 
 
