@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from conformance.anylayer import Checker, Verdict, assert_conforms, check
+    from conformance.layouts.recording import record_step
     from conformance.live.shadow import shadow
     from conformance.live.swap import from_reference, to_reference
     from conformance.pytest_items import contract_tests
@@ -21,6 +22,7 @@ __all__ = [
     "check",
     "contract_tests",
     "from_reference",
+    "record_step",
     "shadow",
     "simulate",
     "to_reference",
@@ -36,6 +38,7 @@ _MODULES = {
     "check": "conformance.anylayer",
     "contract_tests": "conformance.pytest_items",
     "from_reference": "conformance.live.swap",
+    "record_step": "conformance.layouts.recording",
     "shadow": "conformance.live.shadow",
     "simulate": "conformance.virtual_gpu.session",
     "to_reference": "conformance.live.swap",

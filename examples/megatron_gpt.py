@@ -35,6 +35,7 @@ def arguments(words: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--experts", type=int)
     parser.add_argument("--fp8", choices=["delayed", "tensorwise", "blockwise", "mxfp8"])
     parser.add_argument("--recompute", action="store_true")
+    parser.add_argument("--no-sequence-parallel", action="store_true")
     for kind in ("tensor", "context", "expert"):
         parser.add_argument(f"--{kind}-parallel", type=int, default=1)
     parser.add_argument("--save", type=Path, help="a folder for a checkpoint after the last step")
@@ -70,7 +71,7 @@ def build(args: argparse.Namespace) -> DistributedDataParallel:
         cross_entropy_fusion_impl="te",
         gradient_accumulation_fusion=True,
         tensor_model_parallel_size=args.tensor_parallel,
-        sequence_parallel=args.tensor_parallel > 1,
+        sequence_parallel=args.tensor_parallel > 1 and not args.no_sequence_parallel,
         context_parallel_size=args.context_parallel,
         expert_model_parallel_size=args.expert_parallel,
         finalize_model_grads_func=finalize_model_grads,

@@ -24,6 +24,10 @@ COMMANDS = {
     "list": ("conformance.cli.listing", "List a level's cases, the clauses, or the options of a case."),
     "report": ("conformance.cli.report", "Summarise a run, or merge several, and write the report."),
     "diff": ("conformance.cli.diff", "Say what changed between two runs."),
+    "compare": (
+        "conformance.cli.compare",
+        "Compare the gradients of one step under two layouts or versions.",
+    ),
     "explain": ("conformance.cli.explain", "Shrink a failing case, and say where and how it goes wrong."),
     "replay": ("conformance.cli.replay", "Judge a divergence that shadow mode saved."),
     "expect": ("conformance.cli.expect", "Write a first expectations file from a run."),

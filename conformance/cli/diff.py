@@ -5,9 +5,8 @@ from pathlib import Path
 import click
 
 from conformance.cli.terminal import say
-from conformance.errors import UsageError
-from conformance.files import open_regular, write_text
 from conformance.report.diff import Diff, compare, render_diff
+from conformance.report.output import write_page
 from conformance.runs import results
 from conformance.runs.assessment import repeat_command
 from conformance.text import count
@@ -29,7 +28,7 @@ def command(old: Path, new: Path, page: Path | None, everything: bool) -> None:
     diff = compare(results.read(old), results.read(new))
     say(*_lines(diff, None if everything else _SHOWN))
     if page:
-        say(f"Page: {_write_page(diff, page)}")
+        say(f"Page: {write_page('diff', render_diff(diff), page)}")
     raise SystemExit(int(diff.regressed))
 
 
@@ -51,18 +50,3 @@ def _lines(diff: Diff, limit: int | None) -> list[str]:
             lines.append(f"  and {len(changes) - limit:,} more (--all lists them)")
     added = f", {diff.added:,} newly checked" if diff.added else ""
     return [*lines, "", f"{diff.verdict.capitalize()}: {count(diff.compared, 'case')} compared{added}."]
-
-
-def _write_page(diff: Diff, path: Path) -> Path:
-    try:
-        if path.is_dir() or not path.suffix:
-            path /= "diff.html"
-        if path.exists():
-            with open_regular(path) as file:
-                if b'content="layer-conformance diff"' not in file.read(2048):
-                    raise UsageError(f"{path} exists and is not a page of `conformance diff`; name another")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_text(path, render_diff(diff))
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from error
-    return path

@@ -10,6 +10,8 @@ import jinja2
 from markupsafe import Markup
 
 from conformance.contract import CLAUSES
+from conformance.errors import UsageError
+from conformance.files import open_regular, write_text
 from conformance.text import count, excerpt, first_line, inert
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -66,3 +68,21 @@ def render(template: str, **values: Any) -> str:
             **values,
         )
     )
+
+
+def write_page(command: str, page: str, path: Path) -> Path:
+    """`path` is a file or a folder. Only an earlier page of the same command is replaced."""
+    try:
+        if path.is_dir() or not path.suffix:
+            path /= f"{command}.html"
+        if path.exists():
+            with open_regular(path) as file:
+                if f'content="layer-conformance {command}"'.encode() not in file.read(2048):
+                    raise UsageError(
+                        f"{path} exists and is not a page of `conformance {command}`; name another"
+                    )
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_text(path, page)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from error
+    return path

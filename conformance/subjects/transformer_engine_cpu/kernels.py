@@ -87,7 +87,7 @@ def generic_gemm(
     y, bias_grad = multiply(a, transa, b, transb), None
     if out is None:
         shape = y.shape if transb else (*b.shape[:-1], y.shape[-1])
-        out = torch.empty(shape, dtype=b.dtype if out_dtype is None else torch_dtype(out_dtype))
+        out = b.new_empty(shape, dtype=b.dtype if out_dtype is None else torch_dtype(out_dtype))
         accumulate = False
     if bias is not None and bias.numel():
         if grad:
@@ -193,7 +193,7 @@ def norm_forward(
     centred = matrix(x) if mean is None else matrix(x) - mean[:, None]
     rstd = (centred.square().mean(1) + eps).rsqrt()
     y = centred * rstd[:, None] * (gamma.float() + zero_centered)
-    out = torch.empty(x.shape, dtype=torch_dtype(dtype)) if out is None else out
+    out = x.new_empty(x.shape, dtype=torch_dtype(dtype)) if out is None else out
     return store(out, y if beta is None else y + beta.float()), mean, rstd
 
 

@@ -1,38 +1,19 @@
 """The example's GPT, unchanged, under `conformance simulate`."""
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[3]
-MEGATRON = Path(os.environ.get("LAYER_CONFORMANCE_PEERS") or ROOT / ".peers") / "megatron-core"
 TRAININGS = Path(__file__).with_name("trainings.py")
 BF16_ULP = 2**-5  # of a loss between 4 and 8
 FP8_EXPERTS = "--fp8 delayed --experts 4"
 
 
 @pytest.fixture(scope="module")
-def train(missing):
-    if not MEGATRON.is_dir():
-        missing("megatron-core, from `make peers`")
-
+def train(megatron):
     def run(implementation, ranks, *trainings, compiling=False):
-        stand_in = ["--transformer-engine", implementation] if implementation else []
-        torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        program = [sys.executable, *torchrun, f"--nproc-per-node={ranks}", "--", TRAININGS, *trainings]
-        variables = {"PYTHONPATH": f"{ROOT}{os.pathsep}{MEGATRON}", "GLOO_SOCKET_IFNAME": "lo"}
-        done = subprocess.run(
-            [sys.executable, "-m", "conformance", "simulate", *stand_in, "--", *program],
-            env=os.environ | variables | ({} if compiling else {"TORCH_COMPILE_DISABLE": "1"}),
-            capture_output=True,
-            text=True,
-            check=False,
-        )
-        assert done.returncode == 0, done.stderr[-6000:]
+        done = megatron(implementation, ranks, TRAININGS, *trainings, compiling=compiling)
         assert (f"{implementation} stood in for Transformer Engine" in done.stderr) == bool(implementation)
         assert ("gemm_" in done.stderr) == (implementation == "fastimpl")
         return json.loads(done.stdout.splitlines()[-1])
