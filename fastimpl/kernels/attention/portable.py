@@ -24,10 +24,10 @@ class Tiling(NamedTuple):
 
 _PLAIN_TILINGS = {
     ("forward", 64): Tiling(4, 2, 64),
-    ("forward", 128): Tiling(4, 2, 64),
+    ("forward", 128): Tiling(4, 2, 32),
     ("dq", 64): Tiling(4, 2, 32),
-    ("dq", 128): Tiling(4, 2, 32),
-    ("dkv", 64): Tiling(4, 2, 32),
+    ("dq", 128): Tiling(4, 1, 64),
+    ("dkv", 64): Tiling(4, 1, 64),
     ("dkv", 128): Tiling(4, 1, 32),
 }
 

@@ -17,6 +17,7 @@ struct Softmax {
   // Turns scores into weights, and brings what has been summed so far to their scale.
   __device__ void advance(Sums<kStep>& x, Sums<kSlab>& out, int columns) {
     float top[kThreadRows], shrink[kThreadRows];
+    bool grew = false;
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) top[r] = most[r];
     x.each([&](float score, int r, int) { top[r] = fmaxf(top[r], score); });
@@ -24,11 +25,16 @@ struct Softmax {
     for (int r = 0; r < kThreadRows; ++r) {
       const float before = most[r];
       most[r] = row_max(top[r]);
+      grew |= most[r] > before && before != minus_infinity();
       top[r] = finite(most[r]);
       shrink[r] = exp_below(before, top[r]);
       sum[r] *= shrink[r];
     }
-    x.each([&](float& score, int r, int) { sum[r] += score = exp_below(score, top[r]); });
+    x.each([&](float& score, int r, int) {
+      score = exp_below(score, top[r]);
+      sum[r] += score;
+    });
+    if (!__any_sync(~0u, grew)) return;  // As for most tiles of a long row.
     out.each([&](float& value, int r, int) { value *= shrink[r]; }, columns);
   }
 };
@@ -85,7 +91,9 @@ __global__ void __launch_bounds__(kMostThreads)
     scores.score(x, unused_slopes, head, key);
     softmax.advance(x, sums, columns_of_slab(v.width, slab));
     if (scores.drops()) {
-      scores.each_draw(head, key, [&](int r, int column, bool kept) { x(r, column) *= kept ? 1.f : 0.f; });
+      scores.each_draw(head, key, [&](int r, int column, bool kept) {
+        if (!kept) x(r, column) = 0;
+      });
     }
     accumulate(sums, x, v, slab);
   }
