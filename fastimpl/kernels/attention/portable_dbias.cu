@@ -13,7 +13,8 @@ __device__ inline Range share(unsigned& index, long long stride, int size, int t
   return {first, min(first + tile, size)};
 }
 
-__global__ void __launch_bounds__(kMostThreads)
+// Told that one block is enough for an SM, ptxas does not spill to make room for another.
+__global__ void __launch_bounds__(kMostThreads, 1)
     attention_dbias(const __grid_constant__ Problem problem, const __grid_constant__ Upstream upstream,
                     const __grid_constant__ PerScore dbias) {
   extern __shared__ __align__(128) char shared[];

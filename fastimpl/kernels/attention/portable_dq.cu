@@ -2,7 +2,8 @@
 // order. With 16-bit inputs dS is rounded to their type, before the scale.
 #include "attention/portable_backward.cuh"
 
-__global__ void __launch_bounds__(kMostThreads)
+// Told that one block is enough for an SM, ptxas does not spill to make room for another.
+__global__ void __launch_bounds__(kMostThreads, 1)
     attention_dq(const __grid_constant__ Problem problem, const __grid_constant__ Upstream upstream, Heads dq,
                  int wide, int tiles, int slabs) {
   extern __shared__ __align__(128) char shared[];
