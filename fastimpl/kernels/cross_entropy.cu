@@ -7,13 +7,7 @@
 // Any alignment works, and gives the same bits.
 #include "turns.cuh"
 
-#ifndef PACKS
-#define PACKS 4
-#endif
-#ifndef BLOCKS
-#define BLOCKS 2
-#endif
-constexpr int kMostThreads = 512, kPacksPerTurn = PACKS;
+constexpr int kMostThreads = 256, kBlocksPerSm = 4, kPacksPerTurn = 4;
 #define INFINITY __uint_as_float(0x7f800000)
 #define NAN __uint_as_float(0x7fffffff)
 
@@ -102,7 +96,7 @@ __device__ inline Summary summarize_packs(const T* logits, int width) {
 // One more summary follows those of the rows. Its `max` holds the bits of the width, for the ranks to
 // compare.
 template <class T>
-__global__ void __launch_bounds__(kMostThreads, BLOCKS)
+__global__ void __launch_bounds__(kMostThreads, kBlocksPerSm)
     summarize_rows(const __grid_constant__ Problem problem, const T* logits, Summary* summaries) {
   __shared__ Summary of_warp[32];
   const int lane = threadIdx.x % 32;
@@ -185,7 +179,7 @@ struct RowGradient {
 // for a target that is no class. A row has `pieces` blocks, of `piece_packs` packs. `gradient` may be
 // `logits`.
 template <class T>
-__global__ void __launch_bounds__(kMostThreads, BLOCKS)
+__global__ void __launch_bounds__(kMostThreads, kBlocksPerSm)
     write_gradient(const __grid_constant__ Problem problem, const T* logits, const float2* stats,
                    const float* d_losses, long long d_stride, const float* divisor, int pieces,
                    int piece_packs, T* gradient) {

@@ -11,8 +11,8 @@ from fastimpl.kernels.pack import PACK_BYTES, ceil_div
 
 MAX_WIDTH = 2**30
 
-_PACKS_PER_TURN = 4  # as in cross_entropy.cu
-_SUMMARY_WARPS, _GRADIENT_WARPS, _GRADIENT_TURNS = 8, 8, 1
+_MOST_WARPS, _PACKS_PER_TURN = 8, 4  # as in cross_entropy.cu
+_GRADIENT_TURNS = 2  # of a block, so that its wait for the row's statistics is a small share
 _ROW_THREADS = 256
 
 _pack_problem = struct.Struct("Q5q3if").pack
@@ -52,7 +52,7 @@ def summarize(problem: Problem) -> Tensor:
     """[rows + 1, 4]: all that the other ranks need to know of this shard."""
     logits, rows = problem.logits, problem.targets.numel()
     summaries = logits.new_empty((rows + 1, 4), dtype=torch.float32)
-    threads = 32 * min(_warp_turns(logits), _SUMMARY_WARPS)
+    threads = 32 * min(_warp_turns(logits), _MOST_WARPS)
     _SUMMARIZE[logits.dtype](rows, threads, (problem.packed(), logits, summaries), 0, [problem.targets])
     return summaries
 
@@ -81,8 +81,7 @@ def gradient(
     logits = problem.logits
     out = logits if overwrite else logits.new_empty(logits.shape)
     warp_turns = _warp_turns(logits)
-    pieces = ceil_div(warp_turns, _GRADIENT_WARPS * _GRADIENT_TURNS)
-    warps = ceil_div(warp_turns, pieces * _GRADIENT_TURNS)
+    warps = min(ceil_div(warp_turns, _GRADIENT_TURNS), _MOST_WARPS)
     piece_packs = 32 * warps * _GRADIENT_TURNS * _PACKS_PER_TURN
     pieces = ceil_div(warp_turns, warps * _GRADIENT_TURNS)
     args = (problem.packed(), logits, stats, d_losses, d_losses.stride(0), divisor, pieces, piece_packs, out)

@@ -5,13 +5,7 @@
 // A map that was marked bad, or that needs more rows than there are, gives NaN. Any alignment works.
 #include "turns.cuh"
 
-#ifndef PACKS
-#define PACKS 4
-#endif
-#ifndef BLOCKS
-#define BLOCKS 4
-#endif
-constexpr int kMostThreads = 256, kPacksPerTurn = PACKS;
+constexpr int kMostThreads = 256, kBlocksPerSm = 4, kPacksPerTurn = 4;
 constexpr unsigned kNanBits = ~0u;  // NaN in every floating-point type.
 
 struct RowMap {
@@ -147,7 +141,7 @@ __device__ inline void fill_unused(const RowMap& map, int used, T* permuted, con
 
 // permuted[row] = tokens[token], for each of the token's rows. It moves pairs of bytes, whatever the dtype.
 template <int = 0>
-__global__ void __launch_bounds__(kMostThreads, BLOCKS)
+__global__ void __launch_bounds__(kMostThreads, kBlocksPerSm)
     scatter_rows(const __grid_constant__ RowMap map, const Bf16* tokens, long long stride, Bf16* permuted,
                  const __grid_constant__ Carried carried) {
   const Routes routes(map, nullptr);
@@ -171,7 +165,7 @@ __global__ void __launch_bounds__(kMostThreads, BLOCKS)
 
 // tokens[token] = the sum of weight * permuted[row] over the token's rows.
 template <class T>
-__global__ void __launch_bounds__(kMostThreads, BLOCKS)
+__global__ void __launch_bounds__(kMostThreads, kBlocksPerSm)
     gather_rows(const __grid_constant__ RowMap map, const T* permuted, long long stride,
                 const __grid_constant__ Weights weights, T* tokens, const __grid_constant__ Carried carried) {
   const Routes routes(map, &weights);
@@ -215,7 +209,7 @@ __global__ void __launch_bounds__(kMostThreads, BLOCKS)
 //
 // A dot product is added up within each pack, then across a warp, then along the row, then over the warps.
 template <class T>
-__global__ void __launch_bounds__(kMostThreads, BLOCKS)
+__global__ void __launch_bounds__(kMostThreads, kBlocksPerSm)
     scatter_weighted(const __grid_constant__ RowMap map, const T* dy, long long dy_stride, const T* permuted,
                      long long stride, const __grid_constant__ Weights weights, T* d_permuted,
                      void* d_weights) {

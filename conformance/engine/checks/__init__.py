@@ -51,8 +51,9 @@ def follow_up(judge: Judge) -> None:
     if judge.case.also == "none":
         return
     check, claim = CHECKS[judge.case.also]
-    if check is graphed and (judge.case.fp8 or judge.layer.grouped):
-        claim = "capturable"  # a deterministic layer may still read splits back, or copy scales from the host
+    if check is graphed and (judge.case.fp8 or judge.layer.grouped or judge.layer.mistakes):
+        # A deterministic layer may still read splits or routes back, or copy scales from the host.
+        claim = "capturable"
     if claim is None or claim in judge.subject.claims:
         judge.log.step, judge.log.action = judge.log.step + 1, f"the check named {judge.case.also}"
         with blame_subject(), dirty_allocator():
