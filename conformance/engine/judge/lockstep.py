@@ -85,7 +85,7 @@ class Judge(ExitStack):
                 self._check_fp8(step)
 
     def _for_reference(self) -> ExitStack:
-        """Under dropout it leaves the random state alone, so that a script draws the subject's masks again."""
+        """Under dropout it leaves the random state alone, so that a script draws the same masks again."""
         apart, device = apart_from_subject(), torch.device(self.data.device)
         if self.case.draws:
             apart.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
