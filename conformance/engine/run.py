@@ -22,7 +22,7 @@ from conformance.engine.inputs.data import Data
 from conformance.engine.judge.lockstep import Judge
 from conformance.engine.ranks.pool import RankFailure
 from conformance.engine.signals import Malformed, Raised, Skipped, Unsupported
-from conformance.layers.composite import Composite
+from conformance.layers.kinds.composite.base import Composite
 from conformance.layers.recipes import RECIPES
 from conformance.runs.records import Finding, Outcome, Record
 from conformance.subjects import Subject

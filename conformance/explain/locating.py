@@ -12,7 +12,7 @@ from conformance.cases.case import Case
 from conformance.cases.rules import why_invalid
 from conformance.engine.judge import patterns
 from conformance.explain.shrink import action_at, whole_of
-from conformance.layers.composite import Composite
+from conformance.layers.kinds.composite.base import Composite
 from conformance.layers.options import takes
 from conformance.layers.stages import Projection, Stage
 from conformance.runs.records import Finding, Record

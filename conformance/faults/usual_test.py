@@ -15,6 +15,7 @@ from torch import Tensor
 
 from conformance.cases import LAYERS, Case
 from conformance.cases.program import Call
+from conformance.cases.rules import why_invalid
 from conformance.devices import Device
 from conformance.engine.drive.loop import TrainingLoop
 from conformance.engine.drive.lowering import Lowering
@@ -62,7 +63,8 @@ def configurations(layer: str, fp8: bool) -> Iterator[Case]:
         return
     for dtype in ("bf16", "fp32"):
         for fused in (False, True) if takes(layer, "fused") else (False,):
-            yield replace(case, dtype=dtype, fused=fused)
+            if not why_invalid(configured := replace(case, dtype=dtype, fused=fused)):
+                yield configured
 
 
 def step(subject: Subject, case: Case, device: Device) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ from itertools import cycle, islice
 from typing import Any
 
 from conformance.layers.attention import NO_LIMIT, Sequences
-from conformance.layers.composite import Composite
+from conformance.layers.kinds.composite.base import Composite
 from conformance.layers.kinds.dot_product_attention import DotProductAttention
 from conformance.layers.kinds.rope import ApplyRotaryPosEmb, RotaryPositionEmbedding
 from conformance.layers.option import option

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from conformance.layers.attention_options import mask_type
-from conformance.layers.composite import Composite
+from conformance.layers.kinds.composite.base import Composite
 from conformance.layers.kinds.multihead_attention import MultiheadAttention
 from conformance.layers.kinds.transformer_layer import ARRANGEMENTS, TransformerLayer
 from conformance.layers.option import option

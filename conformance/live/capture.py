@@ -20,8 +20,8 @@ from conformance.engine.composite.sight import inner_names
 from conformance.engine.floats import DTYPES, OPERAND_DTYPES
 from conformance.errors import UsageError
 from conformance.files import open_regular
-from conformance.layers.composite import Composite
 from conformance.layers.description import Layer
+from conformance.layers.kinds.composite.base import Composite
 from conformance.layers.recipes import SCALE_SLOTS
 from conformance.layers.registry import DESCRIPTIONS, LAYERS
 from conformance.live.fp8 import slot_count

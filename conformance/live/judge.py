@@ -21,8 +21,8 @@ from conformance.engine.finding_log import FindingLog
 from conformance.engine.floats import DTYPES
 from conformance.engine.judge.expectation import Accumulation, Expectation
 from conformance.engine.judge.values import ValueJudge
-from conformance.layers.composite import Composite
 from conformance.layers.description import Index, Layer
+from conformance.layers.kinds.composite.base import Composite
 from conformance.layers.recipes import SCALE_SLOTS
 from conformance.live.composite_judge import CompositeComparison
 from conformance.live.fp8 import region, slot_count

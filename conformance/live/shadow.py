@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from conformance.errors import UsageError
-from conformance.layers.composite import Composite
+from conformance.layers.kinds.composite.base import Composite
 from conformance.live import capture, taps
 from conformance.live.arguments import arguments_of, fingerprint
 from conformance.live.call import LiveCall, Owed

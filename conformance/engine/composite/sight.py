@@ -8,7 +8,7 @@ from torch import Tensor
 
 from conformance.engine.drive.primitives import Taps
 from conformance.engine.floats import rounded
-from conformance.layers.composite import Composite
+from conformance.layers.kinds.composite.base import Composite
 
 Children = dict[str, tuple[list[str], list[str]]]
 

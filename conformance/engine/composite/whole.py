@@ -20,7 +20,7 @@ from conformance.engine.drive.primitives import Taps
 from conformance.engine.finding_log import FindingLog
 from conformance.engine.inputs.data import Data
 from conformance.engine.judge.verdicts import RMS_LIMIT
-from conformance.layers.composite import Composite
+from conformance.layers.kinds.composite.base import Composite
 from conformance.layers.recipes import Fp8Setting
 from conformance.layers.wiring import Residual
 from conformance.runs.records import Finding

@@ -11,7 +11,7 @@ from conformance.engine.bounds.setting import Setting
 from conformance.engine.composite.masks import MaskJudge, read_mask
 from conformance.engine.judge.expectation import Expectation
 from conformance.engine.judge.values import ValueJudge, Verdict
-from conformance.layers.composite import Composite
+from conformance.layers.kinds.composite.base import Composite
 from conformance.layers.wiring import Residual
 from conformance.runs.records import Target
 

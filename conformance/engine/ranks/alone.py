@@ -13,7 +13,7 @@ from conformance.engine.finding_log import FindingLog
 from conformance.engine.inputs.data import Data
 from conformance.engine.judge.lockstep import Judge
 from conformance.engine.signals import Malformed
-from conformance.layers.composite import Composite
+from conformance.layers.kinds.composite.base import Composite
 from conformance.runs.records import Comparison, Finding
 from conformance.subjects import Subject
 

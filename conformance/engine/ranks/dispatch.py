@@ -15,7 +15,7 @@ from conformance.engine.ranks import composite, context, parallel, vocabulary, w
 from conformance.engine.ranks.pool import POOL
 from conformance.engine.signals import Skipped
 from conformance.errors import UsageError
-from conformance.layers.composite import Composite
+from conformance.layers.kinds.composite.base import Composite
 from conformance.subjects import Subject
 
 

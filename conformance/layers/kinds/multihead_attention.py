@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
-from conformance.layers import composite_calls as calls
-from conformance.layers.composite import Attending, Composite
+from conformance.layers.kinds.composite import calls
+from conformance.layers.kinds.composite.base import Attending, Composite
 from conformance.layers.wiring import Plan
 
 

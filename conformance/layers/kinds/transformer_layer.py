@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
-from conformance.layers import composite_calls as calls
-from conformance.layers.composite import NORMS, Attending, Composite, returned
 from conformance.layers.description import RETURNED_BIAS, Operand
+from conformance.layers.kinds.composite import calls
+from conformance.layers.kinds.composite.base import NORMS, Attending, Composite, returned
 from conformance.layers.kinds.dot_product_attention import DotProductAttention
 from conformance.layers.kinds.layernorm_mlp import LayerNormMLP
 from conformance.layers.wiring import Plan, Residual, Sublayer

@@ -11,7 +11,7 @@ from conformance.devices import Device
 from conformance.engine import run_case
 from conformance.explain.case_runner import CaseRunner
 from conformance.explain.locating import stage_of
-from conformance.layers.composite import Composite
+from conformance.layers.kinds.composite.base import Composite
 from conformance.subjects import planting
 from conformance.subjects.edits import Edit
 from conformance.subjects.entries import faults, variants

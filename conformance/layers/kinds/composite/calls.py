@@ -5,7 +5,7 @@ from typing import Any
 
 from conformance.layers import attention_calls
 from conformance.layers.attention import Sequences
-from conformance.layers.composite import Composite
+from conformance.layers.kinds.composite.base import Composite
 from conformance.layers.kinds.layernorm_linear import LayerNormLinear
 from conformance.layers.kinds.linear import Linear
 
