@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import fastimpl
+from conformance.gpu_check import attention_sample
 from fastimpl.kernels import gemm, norm, tuning
 from fastimpl.kernels.gemm import fp8, pipeline
 from fastimpl.kernels.groups import Splits
@@ -36,6 +37,7 @@ UNSEEN = (
     r"^bar\.warp\.sync .* wgmma\.cu: pipeline\.fill\(",
     r"^bar\.warp\.sync .* // (No more tiles to load|and none to multiply)",
 )
+UNSEEN_IN_ATTENTION = (r"^bar\.warp\.sync at statistics\.cu",)
 
 
 def train(layer, rows, width, dtype, recipe=None):
@@ -100,6 +102,20 @@ def hopper_gemms():
     gemm.wgrad(x, x, torch.empty(16, 8, 8), gemm.Store.FRESH, empty)
     x = quantized(8, empty.padded_rows, None)._replace(scale_inv=torch.rand(16))
     fp8.wgrad(x, x, torch.empty(16, 8, 8), gemm.Store.FRESH, empty)
+
+
+def portable_attention():
+    """Several tiles for each warp, and a broadcast bias, so that every buffer is filled more than once."""
+    cpu, fp32 = torch.device("cpu"), torch.float32
+    attention_sample.general(fp32, cpu)
+    attention_sample.row_statistics(cpu)
+    attention_sample.rotations(fp32, cpu)
+
+
+def workload_of(kernel):
+    if kernel.source.stem.startswith("portable_") or kernel.source.stem in ("extents", "statistics", "rope"):
+        return portable_attention
+    return hopper_gemms if kernel.name.endswith("wgmma") else layers
 
 
 class Replay:
@@ -179,8 +195,12 @@ def record(monkeypatch, workload, archs):
 
 @pytest.mark.parametrize(
     ("workload", "archs", "unseen"),
-    [(layers, shipped.SIMULATED, ()), (hopper_gemms, ["sm_90a"], UNSEEN)],
-    ids=["portable", "hopper"],
+    [
+        (layers, shipped.SIMULATED, ()),
+        (hopper_gemms, ["sm_90a"], UNSEEN),
+        (portable_attention, ["sm_80"], UNSEEN_IN_ATTENTION),
+    ],
+    ids=["portable", "hopper", "portable attention"],
 )
 def test_every_removal_is_caught_or_explained(monkeypatch, workload, archs, unseen):
     replays = record(monkeypatch, workload, archs)
@@ -201,9 +221,7 @@ def test_every_removal_is_caught_or_explained(monkeypatch, workload, archs, unse
                         return caught
         return False
 
-    kernels = [
-        each for each in shipped.variants() if each[0].name.endswith("wgmma") == (workload is hopper_gemms)
-    ]
+    kernels = [each for each in shipped.variants() if workload_of(each[0]) is workload]
     every = sorted({site for kernel, arch in kernels for site in sites(kernel.compile(arch))})
     missed = [described(site) for site in every if not is_caught(site)]
     print(f"{len(every) - len(missed)} of {len(every)} removals were caught. Not caught:", *missed, sep="\n")
