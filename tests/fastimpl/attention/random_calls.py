@@ -145,7 +145,7 @@ class Attention:
     def choose_terms(self, kind):
         if kind == "arbitrary":
             self.keywords["attention_mask"] = self.per_score() > 0.3
-        elif self.masks:
+        elif self.masks and "padding" in kind:
             self.keywords["attention_mask"] = tuple(self.masks)
         biases = ["alibi"] if self.format == "thd" else ["alibi", "pre_scale_bias", "post_scale_bias"]
         bias = "no_bias" if self.plain else self.random.choice(["no_bias", *biases])
