@@ -9,21 +9,28 @@ from conformance.engine.judge.lockstep import Judge
 
 
 def forked(judge: Judge) -> None:
-    """This tracker's `fork` always starts from one state, so calls inside it are alike."""
+    """This tracker's `fork` puts the default generators back, so a draw inside it leaves them as they were."""
     code, call = (trial := Trial(judge, steps=None)).code, trial.call
     with (
         code.block("def fork(*name)"),
         code.under("torch.random.fork_rng([DEVICE] if DEVICE.type == 'cuda' else [])"),
     ):
-        code.say("torch.manual_seed(1)", "yield")
+        code.say("yield")
     methods = "{'fork': staticmethod(contextlib.contextmanager(fork)), 'get_states': dict}"
     code.say(f"Tracker = type('Tracker', (), {methods})", "watched = Watch()")
+    on_gpu = "torch.cuda.get_rng_state(DEVICE).tolist() if DEVICE.type == 'cuda' else []"
+    code.say(f"random_state = lambda: (torch.get_rng_state().tolist(), {on_gpu})")
     arguments = ", ".join(code.arguments(call, code.inputs(call), []))
     for extra, expected in (({}, "the tracker's"), ({"sequence_parallel": "True"}, "the default one")):
         built = code.constructor(judge.case, code.params_dtype, get_rng_state_tracker="Tracker", **extra)
-        code.say(f"layer = {built}", f"alike = not differing(layer({arguments}), layer({arguments}))")
+        code.say(f"layer = {built}", "before = random_state()", f"layer({arguments})")
         label = "the random stream" + " under sequence_parallel" * bool(extra)
-        trial.require("ATT-10", label, expected, """"the tracker's" if alike else "the default one\"""")
+        trial.require(
+            "ATT-10",
+            label,
+            expected,
+            """"the tracker's" if random_state() == before else "the default one\"""",
+        )
 
 
 def logits(judge: Judge) -> None:
