@@ -112,7 +112,19 @@ def portable_attention():
     attention_sample.rotations(fp32, cpu)
 
 
+def experts_and_loss():
+    """With several warps in every block, and more chunks than a warp has lanes."""
+    x, probs = torch.randn(70, 1032, requires_grad=True), torch.rand(70, 40, requires_grad=True)
+    mask, routes = probs > 0.9, int((probs > 0.9).sum())
+    rows, row_id_map = fastimpl.moe_permute(x, mask, routes)
+    rows = fastimpl.moe_sort_chunks_by_index(rows, mask.sum(0), torch.arange(40).flip(0))
+    merged = fastimpl.moe_unpermute(rows, row_id_map, probs)
+    fastimpl.parallel_cross_entropy(merged[None], torch.arange(70), reduce_loss=True).backward()
+
+
 def workload_of(kernel):
+    if kernel.source.stem in ("row_map", "permutation", "cross_entropy"):
+        return experts_and_loss
     if kernel.source.stem.startswith("portable_") or kernel.source.stem in ("extents", "statistics", "rope"):
         return portable_attention
     return hopper_gemms if kernel.name.endswith("wgmma") else layers
