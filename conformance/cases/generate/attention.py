@@ -114,7 +114,7 @@ STANDARD = """
     layout-thd:queries-128+64+129:heads-2:groups-1:width-128:gap-64:poison
     layout-thd:queries-5+7:keys-8+0:softmax-learnable:mask-none
     queries-0+0:keys-4:mask-none
-    queries-1:heads-1:width-1
+    queries-1:heads-1:width-8
     queries-1:heads-2:groups-1:width-8
     queries-64:heads-64:width-8
     queries-64:heads-2:layout-bshd:score_bias-post:spread-bhss
@@ -135,6 +135,7 @@ STANDARD = """
     softmax-learnable:also-init
     softmax-learnable:also-again:dtype-fp32:score_bias-post:heads-4:groups-1:queries-70+70
     scale-0
+    layout-thd:queries-1+1:per_call:softcap-1
     layer_number-1:per_call
     packed-kv:groups-1:keys-30:mask-none
     packed-qkv_layer

@@ -20,6 +20,7 @@ ANGLES = {
     """,
     "standard": """
         interpolate-length
+        dtype-fp32:made-converted:offset-1
         positions-1:width-2:base-1
         positions-70000:width-4
         offset-16777000:width-128

@@ -153,14 +153,14 @@ class _Backward:
         self.scores, self.roundings = scores, roundings = sequence.scores, sequence.roundings
         p, own, shared, kept = sequence.p, sequence.own, sequence.shared, sequence.kept
         product: Sum = scores.product(do, sequence.v)
-        self.dp, dp_error = product.mid * kept, product.error * kept
-        dp_error = dp_error + roundings.error(self.dp.abs() + dp_error, 1 + 2 * scores.drops)
+        self.dp, dp_error = product.mid * kept, product.closed().maybe_rounded(roundings.dtype).rad * kept
+        dp_error = dp_error + roundings.error(self.dp.abs() + dp_error, 2 * scores.drops)
         self.d = (p * self.dp).sum(-1, keepdim=True)
 
         output, (keys, width) = sequence.output, sequence.v.shape[1:]
         terms = ((p + own) * kept * product.magnitude).sum(-1, keepdim=True)
         from_dp = ((p + own) * dp_error).sum(-1, keepdim=True)
-        from_output = (do.abs() * roundings.error(output.reach)).sum(-1, keepdim=True)
+        from_output = (do.abs() * ulp(output.reach, roundings.dtype) / 2).sum(-1, keepdim=True)
         from_weights = (own * self.dp.abs()).sum(-1, keepdim=True) + roundings.slip(keys + width) * terms
         self.d_error = (1 + shared) * (from_weights + torch.maximum(from_dp, from_output))
         self.d_error += shared * self.d.abs()
