@@ -15,6 +15,10 @@ NOT_ON_RANKS = (
 FEWEST_IN_A_SLICE = 32  # elements, to tell a dropped path from one whose elements were all dropped
 
 
+def _set_among(c: Case, names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if getattr(c, name) != OPTIONS[name].default]
+
+
 def _tokens_fit_fp8(c: Case) -> bool:
     shapes = c.description.shapes(0)
     rows = [math.prod(shapes[name][:-1]) for name in ("input", "encoder_output") if name in shapes]
@@ -44,7 +48,7 @@ _RULES: list[tuple[Callable[[Case], object], str]] = [
         lambda c: (
             takes(c.layer, "input_norm")
             and not c.input_norm
-            and (c.norm != "LayerNorm" or c.zero_centered or c.eps != "1e-5")
+            and _set_among(c, ("norm", "zero_centered", "eps"))
         ),
         "this needs input_norm",
     ),
@@ -69,7 +73,7 @@ def why_not_on_ranks(case: Case, most_ranks: int) -> str | None:
     """There it gets the verdict on the whole, for one optimizer step."""
     layer, ranks = case.description, case.ranks
     first = [shape[0] for name, shape in layer.shapes(0).items() if name in layer.inputs]
-    other = [name for name in NOT_ON_RANKS if getattr(case, name) != OPTIONS[name].default]
+    other = _set_among(case, NOT_ON_RANKS)
     reasons = {
         f"the limit is {most_ranks} ranks": case.world_size > most_ranks,
         "ranks needs parallel-both": case.parallel != "both",

@@ -57,7 +57,7 @@ class WithGemm(Layer):
         return found
 
     @staticmethod
-    def has_bias(module: Any, *names: str) -> bool:
+    def holds_bias(module: Any, *names: str) -> bool:
         """Transformer Engine keeps an empty tensor where there is none."""
         biases = [getattr(module, name, None) for name in names]
         return any(hasattr(bias, "numel") and bias.numel() for bias in biases)  # type: ignore[union-attr]
@@ -97,7 +97,7 @@ class WithPieces(WithGemm):
         rows = {name.removesuffix("_weight"): getattr(module, name).shape[0] for name in names}
         found = cls.read_keywords(module)
         found["pieces"] = {} if names == ["weight"] else rows
-        bias = cls.has_bias(module, names[0].removesuffix("weight") + "bias")
+        bias = cls.holds_bias(module, names[0].removesuffix("weight") + "bias")
         return cls([getattr(module, names[0]).shape[1]], out=sum(rows.values()), bias=bias, **found)
 
 

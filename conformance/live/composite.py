@@ -10,6 +10,7 @@ from torch import Tensor
 
 from conformance.engine.composite import sight, whole
 from conformance.engine.drive.primitives import Taps
+from conformance.layers.kinds.composite.base import Composite
 from conformance.live.arguments import Arguments
 from conformance.live.call import LiveCall, Watcher
 from conformance.live.observation import Observation
@@ -26,7 +27,8 @@ class _ForwardTaps(Taps):
 class CompositeCall(LiveCall):
     def __init__(self, watcher: Watcher, arguments: Arguments, step: int, judged: bool) -> None:
         super().__init__(watcher, arguments, step, judged)
-        self.layer: Any = arguments.spec
+        assert isinstance(arguments.spec, Composite)
+        self.layer = arguments.spec
         self.taps = _ForwardTaps(watcher.module, sight.children_of(self.layer) if judged else {})
 
     def _followed(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:

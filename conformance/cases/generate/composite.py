@@ -181,6 +181,6 @@ def _listed(layer: str, text: str, **more: Any) -> Iterator[Case]:
 def cases(level: str, layer: str, have: list[Case]) -> Iterator[Case]:
     yield from _listed(layer, {"quick": QUICK, "standard": STANDARD, "full": FULL}[level])
     if level == "standard":
-        base = Case(layer, **small(layer) | {"heads": 4, "width": 8})
+        base = replace(Case(layer, **small(layer)), heads=4, width=8)
         yield from cover(base, own(layer, PAIRED), have, most=8)
         yield from _listed(layer, ON_RANKS, parallel="both")

@@ -56,7 +56,7 @@ class GroupedLinear(WithGemm):
 
     @classmethod
     def read(cls, module: Any) -> Self:
-        found = cls.read_keywords(module) | {"bias": cls.has_bias(module, "bias", "bias0")}
+        found = cls.read_keywords(module) | {"bias": cls.holds_bias(module, "bias", "bias0")}
         found["single_grouped_bias"] = found["bias"] and found.get("single_grouped_bias", False)
         out, width = (module.weight if found.get("single_grouped_weight") else module.weight0).shape[-2:]
         return cls([width], out=out, experts=module.num_gemms, **found)

@@ -58,4 +58,4 @@ class LayerNormMLP(WithFusedNorm):
     @classmethod
     def read(cls, module: Any) -> Self:
         width, hidden = module.fc2_weight.shape
-        return cls([width], out=hidden, bias=cls.has_bias(module, "fc1_bias"), **cls.read_keywords(module))
+        return cls([width], out=hidden, bias=cls.holds_bias(module, "fc1_bias"), **cls.read_keywords(module))

@@ -58,7 +58,9 @@ class MultiheadAttention(Composite):
 
     @classmethod
     def read(cls, module: Any) -> Self:
-        own = {name: bool(getattr(module, name)) for name in ("input_layernorm", "return_bias")}
+        own: dict[str, Any] = {
+            name: bool(getattr(module, name)) for name in ("input_layernorm", "return_bias")
+        }
         own["return_layernorm_output"] = bool(module.return_layernorm_output and module.input_layernorm)
         own["decoder"] = module.attention_type == "cross"
         return cls(**calls.settings(module), **calls.mask(module, {}, "attn_mask_type"), **own)

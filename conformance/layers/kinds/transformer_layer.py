@@ -150,7 +150,8 @@ class TransformerLayer(Composite):
     def read(cls, module: Any) -> Self:
         mlp = LayerNormMLP.read(module.layernorm_mlp)
         path = getattr(module, "drop_path", None)  # Transformer Engine's
-        own = {name: bool(getattr(module, name)) for name in ARRANGEMENTS} | cls._read_masks(module, {})
+        own = cls._read_masks(module, {})
+        own |= {name: bool(getattr(module, name)) for name in ARRANGEMENTS}
         own |= {name: getattr(mlp, name) for name in ("out", "activation", "activation_params", *calls.NORM)}
         own |= {
             "decoder": module.layer_type == "decoder",

@@ -51,6 +51,11 @@ def test_coverage_tells_passed_broken_and_known_apart():
     assert result.not_checked == ["1 clause that no case reached: MG-2.", "1 case unsupported: no fusion"]
 
 
+def test_what_a_pass_left_out_is_said():
+    result = assess(run(record("pass", message="only the whole was judged")))
+    assert result.not_checked[-1] == "1 case passed in part: only the whole was judged"
+
+
 def test_what_is_required_must_be_reached():
     result = assess(run(record("pass"), required=["MG-1", "Linear", "MG-2", "RMSNorm"]))
     assert [problem.split()[0] for problem in result.problems] == ["MG-2", "RMSNorm"]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from conformance.layers.attention import NO_LIMIT, Rotation, Sequences
 from conformance.layers.bases import WithFusedNorm
@@ -62,7 +62,17 @@ class Composite(WithAttention, WithFusedNorm):
     unhinted: bool = False  # `pad_between_seqs` is left out
 
     takes_dtype = True
-    without = ("rows", "repeat", "dims", "data", "out", "value_width", "scale", "drift", "overshoot")
+    without: ClassVar[tuple[str, ...]] = (
+        "rows",
+        "repeat",
+        "dims",
+        "data",
+        "out",
+        "value_width",
+        "scale",
+        "drift",
+        "overshoot",
+    )
 
     # What a subclass states
 
@@ -123,7 +133,8 @@ class Composite(WithAttention, WithFusedNorm):
 
     def core(self, **changes: Any) -> DotProductAttention:
         shared = {one.name: getattr(self, one.name) for one in fields(WithAttention)}
-        return DotProductAttention(**shared | {"value_width": self.width, "per_call": True} | changes)
+        shared |= {"value_width": self.width, "per_call": True}
+        return DotProductAttention(**shared | changes)
 
     def gemm_settings(self) -> dict[str, Any]:
         return {
@@ -163,7 +174,10 @@ class Composite(WithAttention, WithFusedNorm):
         sources = (q, k, v, "bias") if core.has_bias else (q, k, v)
         attended = plan.call(Sublayer(f"{prefix}core_attention", core, ("output",)), *sources)
         plan.qkv |= {attended[name] for name in ("query", "key", "value")}
-        settings = self.gemm_settings() | {"out": self.hidden_size, "return_bias": how.return_bias}
+        settings: dict[str, Any] = self.gemm_settings() | {
+            "out": self.hidden_size,
+            "return_bias": how.return_bias,
+        }
         proj = Linear([self.heads * self.width], **settings)
         last = Sublayer(
             f"{prefix}proj", proj, returned(how.return_bias, False), ("output_layer_init_method",)
@@ -175,7 +189,8 @@ class Composite(WithAttention, WithFusedNorm):
         rows = {name: count * self.width for name, count in heads.items()}
         normed, ln_out = (how.normed, how.return_ln_out) if how else (False, False)
         whole = self.fuse_qkv_params or (len(rows) == 1 and not normed)
-        settings = self.gemm_settings() | {"out": sum(rows.values()), "pieces": {} if whole else rows}
+        settings = self.gemm_settings()
+        settings |= {"out": sum(rows.values()), "pieces": {} if whole else rows}
         layer: Layer = Linear([self.hidden_size], **settings)
         if normed:
             layer = LayerNormLinear([self.hidden_size], **settings, **self.norm_settings(ln_out))
