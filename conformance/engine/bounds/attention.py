@@ -59,7 +59,10 @@ class Attention:
                 _add(found[3], place, back.bias(found[3].mid[place].shape, len(stage.queries.lengths)))
             if stage.wholes:
                 _add(sink, (), back.sink(len(stage.queries.lengths)))
-        return dict(zip(stage.inputs, found, strict=True)) | ({SINK: sink} if stage.wholes else {})
+        gradients: Gradients = dict(zip(stage.inputs, found, strict=True))
+        if stage.wholes:
+            gradients[SINK] = sink
+        return gradients
 
     def largest_scores(self) -> Ball:
         """Of each head, among the keys that are seen."""
@@ -172,10 +175,10 @@ class _Backward:
         self.ds_error += roundings.error(self._reach(self.ds, self.ds_error, p + own), scores.ds_roundings)
 
         # The same for the gradient of Q K^T, which has passed the soft cap and the scale.
-        slope, slope_error = scores.slope
+        slope, slope_error = (torch.as_tensor(one, dtype=p.dtype, device=p.device) for one in scores.slope)
         self.draw, self.weights = self.ds * slope, p * slope
-        self.draw_error = self.ds_error * (abs(slope) + slope_error) + self.ds.abs() * slope_error
-        self.weights_error = own * abs(slope) + (p + own) * slope_error
+        self.draw_error = self.ds_error * (slope.abs() + slope_error) + self.ds.abs() * slope_error
+        self.weights_error = own * slope.abs() + (p + own) * slope_error
         reach = self._reach(self.draw, self.draw_error, self.weights.abs() + self.weights_error)
         self.draw_error += roundings.underflow(reach)
 

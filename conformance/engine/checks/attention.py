@@ -9,7 +9,7 @@ from conformance.engine.judge.lockstep import Judge
 
 
 def forked(judge: Judge) -> None:
-    """This tracker's `fork` puts the default generators back, so a draw inside it leaves them as they were."""
+    """This tracker's `fork` puts the default generators back, so a draw inside it leaves no trace."""
     code, call = (trial := Trial(judge, steps=None)).code, trial.call
     with (
         code.block("def fork(*name)"),

@@ -32,13 +32,8 @@ def test_explain_names_the_tensor_and_the_step(name, tmp_path, record_property):
     first = record.findings[0]
     found = (first.clause, first.tensor, action_at(record, first.step)[0])
     assert all(map(fnmatchcase, found, (fault.clause, fault.tensor, fault.step))), (record.case, found)
-<<<<<<< Updated upstream
     # Only the suite can start ranks, and read a dropout mask.
     assert script.standalone != (fault.cases == "ranks" or first.tensor.startswith("the dropout mask"))
-=======
-    # Only the suite can start ranks, or read a dropout mask.
-    assert script.standalone != (fault.cases == "ranks" or fault.tensor == "the dropout mask")
->>>>>>> Stashed changes
     if script.standalone and fault.level != "full":
         faulty, sound = verdicts(script, record, tmp_path, runner.subject, host(fault))
         assert sound == "passes", script.text
