@@ -55,6 +55,7 @@ KERNELS: dict[Any, Callable[..., Any]] = {
 KERNELS |= {
     op.default: functools.partial(_in_fp32, op.default)
     for op in (
+        torch.ops.aten._log_softmax,
         torch.ops.aten.embedding_dense_backward,
         torch.ops.aten.native_group_norm_backward,
         torch.ops.aten.native_layer_norm,

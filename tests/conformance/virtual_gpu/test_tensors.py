@@ -330,6 +330,11 @@ def test_sums_of_sixteen_bit_numbers_are_rounded_once():
     assert norm.bias.grad.tolist() == embedding.weight.grad[0].tolist() == [512, 512]
 
 
+def test_log_softmax_rounds_once():
+    x = torch.randn(64, 16, generator=torch.Generator().manual_seed(0)).bfloat16().cuda()
+    assert torch.equal(x.log_softmax(1), x.float().log_softmax(1).bfloat16())
+
+
 def test_softmax_keeps_many_small_terms():
     """The CPU's own kernel loses a quarter of them."""
     x = torch.full((2**16,), -38.0, device="cuda", dtype=torch.float64)

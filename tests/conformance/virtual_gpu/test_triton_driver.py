@@ -127,7 +127,8 @@ def test_the_bounds_of_a_view_can_be_waived_and_not_those_of_its_storage():
 def test_a_symmetric_clamp_which_hopper_has_one_instruction_for(gpu, dtype, nans):
     x = torch.tensor([-math.inf, -3, -1, -0.0, 0, 1.5, 3, math.nan], dtype=dtype, device="cuda")
     due = x.clamp(-2, 2) if nans == tl.PropagateNan.ALL else x.clamp(-2, 2).nan_to_num(2)
-    assert "xorsign" in clamp[1,](x, x.new_full((1,), 2), nans).asm["ptx"]
+    ptx = clamp[1,](x, x.new_full((1,), 2), nans).asm["ptx"]
+    assert "xorsign" in ptx or triton.__version__.startswith("3.6.")  # which does not use it here
     torch.testing.assert_close(x, due, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(x[:7].signbit(), due[:7].signbit())
 
