@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .arguments import check_floats, check_switch
 from .eager import eager
-from .precision import widen
+from .precision import round_to, widen
 from .sharding.tensor_parallel import Group, Sharding, all_gather
 
 
@@ -32,7 +32,7 @@ def parallel_cross_entropy(
     for each row. A row whose target is `ignore_idx` has no loss and no gradient, whatever its logits are.
     With `reduce_loss` the result is the mean over the other rows, of shape [1], and 0 if there are none.
 
-    All is computed in the wide dtype, which the loss keeps. The logits' gradient is rounded once.
+    All is computed in the wide dtype. The loss is at least fp32, and the logits' gradient is rounded once.
     `overwrite_input` only permits what the reference never does. `is_cg_capturable` changes nothing, and
     `_input` is an older name of `inp`.
     """
@@ -58,7 +58,9 @@ def parallel_cross_entropy(
         uniform_loss = log_total - vocabulary.sum(shifted) / vocabulary.classes
         loss = (1 - label_smoothing) * loss + label_smoothing * uniform_loss
     loss = torch.where(counted, loss, 0)
-    return loss.sum().reshape(1) / counted.sum().clamp(min=1) if reduce_loss else loss
+    if reduce_loss:
+        loss = loss.sum().reshape(1) / counted.sum().clamp(min=1)
+    return round_to(loss, torch.promote_types(inp.dtype, torch.float32))
 
 
 class _Vocabulary:

@@ -211,8 +211,9 @@ def record(monkeypatch, workload, archs):
         (layers, shipped.SIMULATED, ()),
         (hopper_gemms, ["sm_90a"], UNSEEN),
         (portable_attention, ["sm_80"], UNSEEN_IN_ATTENTION),
+        (experts_and_loss, ["sm_90a"], ()),
     ],
-    ids=["portable", "hopper", "portable attention"],
+    ids=["portable", "hopper", "portable attention", "experts"],
 )
 def test_every_removal_is_caught_or_explained(monkeypatch, workload, archs, unseen):
     replays = record(monkeypatch, workload, archs)
