@@ -7,7 +7,7 @@
 // Any alignment works, and gives the same bits.
 #include "turns.cuh"
 
-constexpr int kMostThreads = 256, kBlocksPerSm = 4, kPacksPerTurn = 4;
+constexpr int kMostThreads = 128, kBlocksPerSm = 8, kPacksPerTurn = 4;
 #define INFINITY __uint_as_float(0x7f800000)
 #define NAN __uint_as_float(0x7fffffff)
 
@@ -194,30 +194,36 @@ __global__ void __launch_bounds__(kMostThreads, kBlocksPerSm)
   }
   __syncthreads();
   const RowGradient mine = shared;
-  const int first = blockIdx.x % pieces * piece_packs * kPackSize<T>, column = mine.column - first;
-  const int width = min(piece_packs * kPackSize<T>, problem.width - first);
   const float uniform = problem.smoothing / problem.classes, certain = 1 - problem.smoothing;
-  logits += problem.offset(row) + first, gradient += 1ll * row * problem.width + first;
+  logits += problem.offset(row), gradient += 1ll * row * problem.width;
 
-  at_pace<kPacksPerTurn>(problem.aligned, [&](auto pace) {
+  const auto write_columns = [&](auto pace, int begin, int end) {
 #pragma unroll 1
-    for (Turn<T, decltype(pace)> turn(width); turn; ++turn) {
+    for (Turn<T, decltype(pace)> turn(end - begin); turn; ++turn) {
       if (mine.ignored) {
-        turn.store(gradient, [](int) { return Pack{}; });
+        turn.store(gradient + begin, [](int) { return Pack{}; });
         continue;
       }
       Pack packs[decltype(pace)::kPacks];
-      turn.load(logits, packs);
-      turn.store(gradient, [&](int i) {
+      turn.load(logits + begin, packs);
+      turn.store(gradient + begin, [&](int i) {
         Values<T> x = unpack<T>(packs[i]);
 #pragma unroll
         for (int j = 0; j < kPackSize<T>; ++j) {
           x[j] = fmaf(exp_below(x[j], mine.max), mine.inverse_exps, -uniform);
-          if (j == column - turn.pack(i) * kPackSize<T>) x[j] -= certain;
+          if (j == mine.column - begin - turn.pack(i) * kPackSize<T>) x[j] -= certain;
           x[j] *= mine.scale;
         }
         return round_to_pack<T>(x);
       });
     }
-  });
+  };
+  const int begin = blockIdx.x % pieces * piece_packs * kPackSize<T>;
+  const int end = min(begin + piece_packs * kPackSize<T>, problem.width);
+  if (problem.aligned) return write_columns(Pace<true, kPacksPerTurn>{}, begin, end);
+  // With an odd number of classes, the packs are whole from the first aligned address on.
+  const int head = -reinterpret_cast<unsigned long long>(gradient + begin) % sizeof(Pack) / sizeof(T);
+  const int middle = min(begin + head, end);
+  write_columns(Pace<false, 1>{}, begin, middle);
+  write_columns(Pace<false, 1>{}, middle, end);
 }

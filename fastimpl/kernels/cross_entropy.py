@@ -11,7 +11,7 @@ from fastimpl.kernels.pack import PACK_BYTES, ceil_div
 
 MAX_WIDTH = 2**30
 
-_MOST_WARPS, _PACKS_PER_TURN = 8, 4  # as in cross_entropy.cu
+_MOST_WARPS, _PACKS_PER_TURN = 4, 4  # as in cross_entropy.cu
 _GRADIENT_TURNS = 2  # of a block, so that its wait for the row's statistics is a small share
 _ROW_THREADS = 256
 

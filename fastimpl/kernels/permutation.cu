@@ -83,9 +83,10 @@ class Routes {
           highest = max(highest, rows[i] + 1u);
         }
       }
-      __syncwarp();
-      for (int route = lane; weights && route < count; route += 32)
-        weight(route) = weights->of_slot(slot(route));
+      if (weights) {
+        __syncwarp();
+        for (int route = lane; route < count; route += 32) weight(route) = weights->of_slot(slot(route));
+      }
       highest = __reduce_max_sync(~0u, highest);
       if (lane == 0) {
         if (used < 0 || used > map.rows) used = -1;

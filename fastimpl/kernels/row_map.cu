@@ -16,9 +16,13 @@ struct Integers {
   long long row_stride, column_stride;  // In bytes.
   long long itemsize;
 
-  __device__ long long at(int row, int column) const {
-    const char* entry = data + row * row_stride + column * column_stride;
-    if (itemsize == 1) return *reinterpret_cast<const signed char*>(entry);
+  __device__ const char* address(int row, int column) const {
+    return data + row * row_stride + column * column_stride;
+  }
+
+  // Of a vector of int32 or int64.
+  __device__ long long at(int index) const {
+    const char* entry = address(index, 0);
     return itemsize == 4 ? *reinterpret_cast<const int*>(entry) : *reinterpret_cast<const long long*>(entry);
   }
 };
@@ -33,7 +37,8 @@ struct Routing {
 
 __device__ inline int thread_number() { return threadIdx.y * blockDim.x + threadIdx.x; }
 
-// The sum of `value` over the threads before this one. The whole block calls it.
+// The sum of `value` over the threads before this one. The whole block calls it, with a barrier between
+// calls.
 __device__ inline int sum_before(int value) {
   __shared__ int of_warp[32];
   const int lane = thread_number() % 32, warp = thread_number() / 32;
@@ -43,7 +48,6 @@ __device__ inline int sum_before(int value) {
     const int more = __shfl_up_sync(~0u, sum, lanes);
     if (lane >= lanes) sum += more;
   }
-  __syncthreads();  // An earlier call may still be reading.
   if (lane == 31) of_warp[warp] = sum;
   __syncthreads();
   return sum - value + __reduce_add_sync(~0u, lane < warp ? of_warp[lane] : 0);
@@ -53,26 +57,26 @@ __device__ inline int sum_before(int value) {
 class Band {
  public:
   __device__ Band(const Routing& routing, unsigned* bitmaps)
-      : routing_(routing), bitmaps_(bitmaps), first_(blockIdx.x * 32 * routing.words) {}
+      : routing_(routing),
+        bitmaps_(bitmaps),
+        first_(blockIdx.x * 32 * routing.words),
+        end_(threadIdx.x < routing.slots ? min(first_ + 32 * routing.words, routing.tokens) : 0) {}
 
   // Calls visit(token, expert) for this thread's entries. The expert is -1 where there is none.
   template <class Visit>
   __device__ void each_entry(Visit visit) const {
-    constexpr int kBatch = 8;
-    const int end = threadIdx.x < routing_.slots ? min(first_ + 32 * routing_.words, routing_.tokens) : 0;
-#pragma unroll 1
-    for (int top = first_ + threadIdx.y; top < end; top += kBatch * blockDim.y) {
-      long long entries[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int token = top + i * blockDim.y;
-        entries[i] = token < end ? routing_.entries.at(token, threadIdx.x) : 0;
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int token = top + i * blockDim.y;
-        if (token < end) visit(token, routing_.is_index ? entries[i] : entries[i] ? threadIdx.x : -1ll);
-      }
+    // The type is chosen outside the loop, or each load would be waited for before the next begins.
+    if (routing_.entries.itemsize == 1) return each_entry_of<signed char>(visit);
+    return routing_.entries.itemsize == 4 ? each_entry_of<int>(visit) : each_entry_of<long long>(visit);
+  }
+
+  // The same, once the bitmaps are filled. They hold all that a mask says.
+  template <class Visit>
+  __device__ void each_marked_entry(Visit visit) const {
+    if (routing_.is_index) return each_entry(visit);
+    const int expert = threadIdx.x;
+    for (int token = first_ + threadIdx.y; token < end_; token += blockDim.y) {
+      visit(token, *word_of(token, expert) >> token % 32 & 1 ? expert : -1);
     }
   }
 
@@ -102,13 +106,33 @@ class Band {
   __device__ int count(int expert) const { return count_before(first_ + 32 * routing_.words, expert); }
 
  private:
+  template <class Entry, class Visit>
+  __device__ void each_entry_of(Visit visit) const {
+    constexpr int kBatch = 8;
+    const long long step = blockDim.y * routing_.entries.row_stride;
+    const char* address = routing_.entries.address(first_ + threadIdx.y, threadIdx.x);
+#pragma unroll 1
+    for (int top = first_ + threadIdx.y; top < end_; top += kBatch * blockDim.y) {
+      Entry entries[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i, address += step) {
+        entries[i] = int(top + i * blockDim.y) < end_ ? *reinterpret_cast<const Entry*>(address) : 0;
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int token = top + i * blockDim.y;
+        if (token < end_) visit(token, routing_.is_index ? entries[i] : entries[i] ? threadIdx.x : -1ll);
+      }
+    }
+  }
+
   __device__ unsigned* word_of(int token, int expert) const {
     return bitmaps_ + (token - first_) / 32 * routing_.experts + expert;
   }
 
   const Routing& routing_;
   unsigned* const bitmaps_;
-  const int first_;
+  const int first_, end_;  // Its tokens. A thread that has no slot has none.
 };
 
 // counts[e, band] is the number of the band's entries whose expert is below e, for e up to `experts`.
@@ -137,6 +161,7 @@ __global__ void __launch_bounds__(kMapThreads)
   // Over all bands, the count at `line`; for those before band `turn`, the one on the next line.
   const auto sum_counts = [&](int line, int turn) {
     int sum = 0;
+#pragma unroll 4
     for (int band = lane; band < bands; band += 32)
       sum += counts[1ll * (line + (band < turn)) * bands + band];
     return __reduce_add_sync(~0u, sum);
@@ -159,7 +184,7 @@ __global__ void __launch_bounds__(kMapThreads)
 
   const bool good = totals[1] == 0 && (routing.is_index || totals[0] <= routing.rows);
   int* const column = map + threadIdx.x;
-  band.each_entry([&](int token, long long expert) {
+  band.each_marked_entry([&](int token, long long expert) {
     const int row = good && expert >= 0 ? first_row[expert] + band.count_before(token, expert) : -1;
     column[1ll * token * routing.slots] = row < routing.rows ? row : -1;
   });
@@ -184,7 +209,7 @@ __global__ void __launch_bounds__(kMapThreads)
   for (int chunk = begin; chunk < end; ++chunk) first_token[chunk] = 0;
   bool good = __syncthreads_and(threadIdx.x >= 32 || splits_valid(splits));
   for (int place = begin; place < end; ++place) {
-    const long long chunk = order.data ? order.at(place, 0) : place;
+    const long long chunk = order.data ? order.at(place) : place;
     good &= 0 <= chunk && chunk < splits.count && atomicOr(first_token + chunk, 1) == 0;
     chunk_at[place] = chunk;
   }

@@ -13,7 +13,7 @@ MAX_EXPERTS = 1024  # kMapThreads in row_map.cu
 MAX_CHUNKS = 8192
 MASK_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64)
 
-_BANDS = 64  # Each block reads every band's counts, so more bands cost more than they gain.
+_BANDS = 128  # About one for each SM. Every block reads every band's counts, so there are no more.
 _BITMAP_WORDS = 8192
 _CHUNK_THREADS, _CHUNK_BLOCKS = 256, 128
 

@@ -118,6 +118,9 @@ def experts_and_loss():
     mask, routes = probs > 0.9, int((probs > 0.9).sum())
     rows, row_id_map = fastimpl.moe_permute(x, mask, routes)
     rows = fastimpl.moe_sort_chunks_by_index(rows, mask.sum(0), torch.arange(40).flip(0))
+    fastimpl.moe_sort_chunks_by_index(
+        rows, mask.sum(0), torch.arange(40).clamp(max=38)
+    )  # All must hear of it.
     merged = fastimpl.moe_unpermute(rows, row_id_map, probs)
     fastimpl.parallel_cross_entropy(merged[None], torch.arange(70), reduce_loss=True).backward()
 
