@@ -211,7 +211,7 @@ __global__ void __launch_bounds__(kMostThreads, kBlocksPerSm)
 #pragma unroll
         for (int j = 0; j < kPackSize<T>; ++j) {
           x[j] = fmaf(exp_below(x[j], mine.max), mine.inverse_exps, -uniform);
-          if (j == mine.column - begin - turn.pack(i) * kPackSize<T>) x[j] -= certain;
+          x[j] -= j == mine.column - begin - turn.pack(i) * kPackSize<T> ? certain : 0;
           x[j] *= mine.scale;
         }
         return round_to_pack<T>(x);
