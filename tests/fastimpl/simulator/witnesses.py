@@ -309,3 +309,13 @@ def cub_segmented_sums(arch):
     counters = cuda_kernel("cub.cu", "segmented_sums", arch)((1,), (32,), (values, heads, sums))
     assert sums[starts].tolist() == [part.sum() for part in values.tensor_split(starts[1:])]
     return counters
+
+
+@witness(("sm_80",))
+def votes_of_warps_and_blocks(arch):
+    for raised in (0, 1, 37, 96):
+        flags, answers = 7 * (torch.arange(96) < raised).int(), torch.empty(3, 32, 5, dtype=torch.int32)
+        counters = cuda_kernel("votes.cu", "votes", arch)((1,), (96,), (flags, answers))
+        for warp, of_warp in zip(flags.bool().view(3, 32), answers, strict=True):
+            assert of_warp.tolist() == [[raised, raised > 0, raised == 96, warp.any(), warp.all()]] * 32
+    return counters
