@@ -34,13 +34,7 @@ Peers = dict[str, Callable[[], tuple[Function, Sequence[Tensor]]]]
 
 
 def suites(device: torch.device) -> Iterator[Suite]:
-    for direction in _NORM_SHARES:
-        entries = [
-            Entry(name, shape, functools.partial(_norm, device, name, direction))
-            for shape in _NORM_SHAPES
-            for name in ("LayerNorm", "RMSNorm")
-        ]
-        yield Suite(f"Norms {direction}, bf16", "TB/s", ["copy", "eager", COMPILE, ENGINE], entries)
+    yield from (norm_suite(device, direction) for direction in _NORM_SHARES)
     for direction in _ACTIVATION_SHARES:
         entries = [
             Entry(name, (8192, 14336), functools.partial(_activation, device, name, direction))
@@ -67,6 +61,15 @@ def suites(device: torch.device) -> Iterator[Suite]:
         for direction in ("forward", "backward")
     ]
     yield Suite("Cross-entropy, bf16", "TB/s", ["copy", "eager"], entries)
+
+
+def norm_suite(device: torch.device, direction: str) -> Suite:
+    entries = [
+        Entry(name, shape, functools.partial(_norm, device, name, direction))
+        for shape in _NORM_SHAPES
+        for name in ("LayerNorm", "RMSNorm")
+    ]
+    return Suite(f"Norms {direction}, bf16", "TB/s", ["copy", "eager", COMPILE, ENGINE], entries)
 
 
 def copy_of(device: torch.device, moved: int) -> Run:

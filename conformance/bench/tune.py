@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from conformance.bench import attention_suites, gemm_suites, measuring, timing
+from conformance.bench import attention_suites, bandwidth_suites, gemm_suites, measuring, timing
 from conformance.bench.apart import Apart, Lost
 from conformance.bench.gemm_suites import ADDING, LLAMA
 from conformance.bench.inputs import seeded
@@ -70,6 +70,14 @@ class _Trial:
 
 def suites(device: torch.device) -> Iterator[Suite]:
     """The most useful come first, since time may run out."""
+    yield bandwidth_suites.norm_suite(device, "forward")._replace(peers=["copy"])
+    yield from attention_suites.tuned_suites(device)
+    shapes = [(tokens, *features) for tokens in _TOKENS for features in LLAMA]
+    yield from (gemm_suites.dense_suite(device, layout, shapes) for layout in ("fprop", "dgrad", ADDING))
+    yield gemm_suites.experts_suite(device)
+    yield from (
+        gemm_suites.fp8_suite(device, m, shapes) for m, (_, peer) in gemm_suites.FP8_MODES.items() if peer
+    )
     # In a band, each SM has _TILES_ACROSS tiles.
     band, width = _TILE_M * runtime.target(device).sms, _TILES_ACROSS * _TILE_N
     swept = [(bands * band, k, width) for k in _SWEPT_K for bands in _SWEPT_BANDS]
@@ -79,13 +87,6 @@ def suites(device: torch.device) -> Iterator[Suite]:
         gemm_suites.fp8_suite(device, "per tensor", swept),
     ):
         yield suite._replace(title=_SWEEP + suite.title)
-    shapes = [(tokens, *features) for tokens in _TOKENS for features in LLAMA]
-    yield from (gemm_suites.dense_suite(device, layout, shapes) for layout in ("fprop", "dgrad", ADDING))
-    yield gemm_suites.experts_suite(device)
-    yield from (
-        gemm_suites.fp8_suite(device, m, shapes) for m, (_, peer) in gemm_suites.FP8_MODES.items() if peer
-    )
-    yield from attention_suites.tuned_suites(device)
 
 
 def tables(apart: Apart, keyword: str, folder: Path) -> Iterator[tuple[Table, bool]]:

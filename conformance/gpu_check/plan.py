@@ -64,7 +64,7 @@ def _suites(device: Device, out: Path) -> list[Step]:
     if not device.is_gpu:
         return [Step("suite", [*run, device.name, "--out", str(out)], probes=_PROBES)]
     # A small case spends its time on the host, in the reference, so several workers can share a GPU.
-    workers = ",".join([device.name] * min(max(cores() // 3, 1), 4))
+    workers = ",".join([device.name] * min(max(cores() // 2, 1), 8))
     return [
         Step("suite", [*run, workers, "--out", str(out)], probes=_PROBES),
         # The quick level has none of the cases that need a GPU.

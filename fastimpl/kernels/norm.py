@@ -8,18 +8,25 @@ import torch
 from torch import Tensor
 
 from fastimpl import runtime
-from fastimpl.kernels import pack
+from fastimpl.kernels import pack, tuning
 from fastimpl.kernels.bias_grad import sum_partials
 from fastimpl.kernels.fp8_sink import NO_SINK, Fp8Sink, Sink
 from fastimpl.kernels.pack import PACK_BYTES, ceil_div, round_up
 from fastimpl.kernels.quantize import Quantized, Quantizer
 
+_MOST_BLOCKS = 2**31 - 1
 _STATIC_SHARED = 512
 _RESERVED_SHARED = 1024  # what the driver takes of an SM's shared memory for each block
 
 _FORWARD_STEPS, _FORWARD_BLOCK, _FORWARD_THREADS_PER_SM = 8, 256, 1024
 _BACKWARD_STEPS, _BACKWARD_BLOCK = 4, 512
 _STAGED, _WIDE, _UNALIGNED = "kStaged", "kWide", "kUnaligned"
+# Blocks that each take one round of rows read gamma again, from L2, but leave no SM idle at the end.
+_PERSISTENT, _ONE_ROUND, _ONE_ROUND_UNSTAGED = _FORWARD_VARIANTS = (
+    "persistent",
+    "one round",
+    "one round, gamma unstaged",
+)
 _WHOLE_ROW, _MEASURE_CHUNKS, _APPLY_CHUNKS = range(3)
 _pack_shape = struct.Struct("q4i").pack
 
@@ -84,7 +91,8 @@ def _forward(
     if rows and width:
         packs = ceil_div(width * x.element_size(), PACK_BYTES)
         aligned = _aligned(x, gamma, beta)
-        plan = _plan_forward(rows, packs, 1 if rms else 2, aligned, runtime.target(x.device))
+        variant = tuning.choose(x.device, _shape_class(rms, rows, packs), _FORWARD_VARIANTS, _PERSISTENT)
+        plan = _plan_forward(rows, packs, 1 if rms else 2, aligned, runtime.target(x.device), variant)
         args = (
             x,
             x.stride(0),
@@ -167,6 +175,12 @@ def _teams(team: int, block: int, rows: int) -> int:
     return round_up(max(min(block // team, rows), 1), ceil_div(32, team))
 
 
+@functools.lru_cache(maxsize=1024)
+def _shape_class(rms: bool, rows: int, packs: int) -> str:
+    sizes = f"rows {tuning.size_class(rows)}, bytes {tuning.size_class(packs * PACK_BYTES)}"
+    return f"{'RMSNorm' if rms else 'LayerNorm'} forward, {sizes}"
+
+
 class _ForwardPlan(NamedTuple):
     form: str
     grid: int
@@ -177,7 +191,7 @@ class _ForwardPlan(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _plan_forward(
-    rows: int, packs: int, parameters: int, aligned: bool, target: runtime.Target
+    rows: int, packs: int, parameters: int, aligned: bool, target: runtime.Target, variant: str = _PERSISTENT
 ) -> _ForwardPlan:
     """Only the team's size bears on the result, and that follows from the width alone."""
     team = min(_team_size(packs, _FORWARD_STEPS), _FORWARD_THREADS_PER_SM)
@@ -189,12 +203,13 @@ def _plan_forward(
 
     shared = steps * step_bytes + parameters * packs * PACK_BYTES
     form = _STAGED
-    if not aligned or blocks_per_sm(shared) == 0:
+    if not aligned or blocks_per_sm(shared) == 0 or variant == _ONE_ROUND_UNSTAGED:
         form = _WIDE if aligned else _UNALIGNED
         steps = min(steps, (target.max_shared - _STATIC_SHARED) // step_bytes)
         shared = steps * step_bytes
     resident = target.sms * min(blocks_per_sm(shared), _FORWARD_THREADS_PER_SM // (team * teams))
-    return _ForwardPlan(form, min(ceil_div(rows, teams), resident), (team, teams), steps, shared)
+    grid = min(ceil_div(rows, teams), resident if variant == _PERSISTENT else _MOST_BLOCKS)
+    return _ForwardPlan(form, grid, (team, teams), steps, shared)
 
 
 class _BackwardPlan(NamedTuple):

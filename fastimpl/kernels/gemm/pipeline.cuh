@@ -68,9 +68,9 @@ class Pipeline {
     if (warp_ == 0) {
       control().full.init(1);
       control().empty.init(kConsumerWarps);
-      control().placed.init(1);
-      control().ready.init(1);
-      control().done.init(kLoaders + kConsumerWarps);
+      control().placed.init(32);
+      control().ready.init(32);
+      control().done.init(32 * (kLoaders + kConsumerWarps));
       fence_for_async_proxy();
     }
     __syncthreads();
@@ -183,17 +183,18 @@ class Pipeline {
       control().done.wait_for_last_round(turn);
       if (!more) {
         if (writes) ticket.extent = {-1};
-        control().placed.arrive(turn);        // No more tiles to load,
-        return control().ready.arrive(turn);  // and none to multiply.
+        control().placed.arrive_each(turn);        // No more tiles to load,
+        return control().ready.arrive_each(turn);  // and none to multiply.
       }
       if (writes) ticket.place(p_, tile, Kernel::kStepK);
-      control().placed.arrive(turn);
+      control().placed.arrive_each(turn);
+      __syncwarp();  // The other lanes read what the first has placed.
 
       // What follows waits for global memory, which the first loads need not.
       const float2 factors = scales(ticket.tile);
       if (Kernel::kBiased) ticket.fetch_bias();
       if (writes) ticket.complete(factors, p_.m);
-      control().ready.arrive(turn);
+      control().ready.arrive_each(turn);
     }
   }
 
@@ -212,7 +213,7 @@ class Pipeline {
         if (cuts_k_ && ticket.out.add) prefetch_old_values(ticket.out, step, steps);
       }
       step -= steps;
-      control().done.arrive(turn);
+      control().done.arrive_each(turn);
     }
   }
 
@@ -249,7 +250,7 @@ class Pipeline {
           epilogue.template write<Kernel::kCutsM, Kernel::kCutsK>(sums, ticket, extent);
         }
       }
-      control().done.arrive(turn);
+      control().done.arrive_each(turn);
     }
     if (!ANY_C) wait_for_stores<0>();  // The next block gets this shared memory.
   }

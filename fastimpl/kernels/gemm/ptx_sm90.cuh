@@ -72,7 +72,7 @@ __device__ inline void store_box(const TensorMap& map, int4 corner, unsigned fro
       : "memory");
 }
 
-// Likewise, but L2 adds the box to what is there, in the map's type. In fp32 that flushes subnormals.
+// Likewise, but L2 adds the box to what is there, in the map's type.
 __device__ inline void add_box(const TensorMap& map, int4 corner, unsigned from) {
   asm volatile(
       "cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(

@@ -34,6 +34,9 @@ class Signals {
     if (elect_one()) barrier_arrive(of(turn));
   }
 
+  // One arrival for each lane. compute-sanitizer can follow this, and takes the other for a race.
+  __device__ void arrive_each(Turn<kSlots> turn) { barrier_arrive(of(turn)); }
+
  private:
   unsigned long long barriers_[kSlots];
 };

@@ -1,6 +1,7 @@
 // atom and red. Lanes take their turns in order, or in a shuffled order if the launch is shuffled.
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "formats.hpp"
 #include "hazards.hpp"
@@ -126,6 +127,8 @@ bool atomic(Warp& warp, const Instr& in, u32 lanes) {
 }  // namespace
 
 Reducer find_reducer(const std::string& name) {
+  if (name == "add.f32")
+    return apply<float, std::plus<float>>;  // An H200 keeps the subnormals that atom flushes.
   for (const Operation& op : operations())
     if (op.name == name) return op.reducer;
   // These are not in the table: without a vector, only bulk reductions have them.

@@ -29,8 +29,7 @@ def objections_in(folder):
 def test_the_simulator_agrees_with_every_published_recording():
     found = objections_in(REPORTS / "published")
     assert {path: objections for path, objections in found.items() if objections} == {}
-    # With none, the line above checks nothing, and the reader must be told.
-    assert ("No recording has been published" in (REPORTS / "README.md").read_text()) == (not found)
+    assert found
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +73,7 @@ def test_the_experiments_reach_what_they_are_about(rehearsal):
         elif name.endswith("accumulator"):
             assert first.all()
         elif name.endswith("subnormals"):
-            assert (out != first + rehearsal.tensors[f"{name}/1"]).float().mean() > 0.5
+            assert ((first.abs() < tiny) | (out.abs() < tiny)).float().mean() > 0.5
 
 
 @pytest.mark.parametrize("name", [name for name in EXPERIMENTS if "mma" in name])

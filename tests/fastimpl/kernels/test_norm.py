@@ -190,3 +190,15 @@ def test_every_width_has_a_plan_that_fits_every_gpu():
                 assert (threads % 32, threads <= most) == (0, True)
                 assert plan.shared + norm._STATIC_SHARED <= target.max_shared
             assert forward.grid > 0
+
+
+@pytest.mark.parametrize("rms", [False, True])
+def test_every_variant_of_forward_gives_the_same_bits(device, rms):
+    x, gamma, beta, _ = (t if t is None else t.to(device) for t in inputs(700, 256, torch.bfloat16, rms=rms))
+    results, launched = [], set()
+    for variant in norm._FORWARD_VARIANTS:
+        with norm.tuning.forced(variant), norm.runtime.observe_launches() as launches:
+            results.append(norm.forward(x, gamma, beta, 1e-5, False))
+        launched.add((launches[0].kernel, launches[0].grid))
+    assert len(launched) == 3
+    torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)

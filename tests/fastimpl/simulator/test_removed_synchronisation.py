@@ -35,7 +35,6 @@ UNSEEN = (
     r"^bar\.warp\.sync .*: (if \(step > 0\) )?release\(previous\)",
     r"^bar\.warp\.sync .* release\(acquire\(\)\)",
     r"^bar\.warp\.sync .* wgmma\.cu: pipeline\.fill\(",
-    r"^bar\.warp\.sync .* // (No more tiles to load|and none to multiply)",
 )
 UNSEEN_IN_ATTENTION = (r"^bar\.warp\.sync at statistics\.cu",)
 

@@ -99,13 +99,12 @@ def test_the_ring_wraps_inside_a_tile_and_between_tiles(hopper, variant):
     assert_equals(y, x @ w.T)
 
 
-@pytest.mark.parametrize(("aligned", "kept"), [(True, 0.0), (False, 2.0**-140)])
-def test_only_the_addition_by_tma_flushes_subnormals(hopper, aligned, kept):
-    """As the manual says."""
+@pytest.mark.parametrize("aligned", [True, False])
+def test_no_addition_flushes_subnormals(hopper, aligned):
     zeros = torch.zeros(8, 8, dtype=BF16, device=hopper)
     main_grad = placed(torch.full((8, 8), 2.0**-140), FP32, hopper, aligned)
     gemm.wgrad(zeros, zeros, main_grad, Store.ADD)
-    assert main_grad.unique().tolist() == [kept]
+    assert main_grad.unique().tolist() == [2.0**-140]
 
 
 @pytest.mark.parametrize(("fast", "expected"), [(False, 2**16 + 128), (True, 2**16)])
