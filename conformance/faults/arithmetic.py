@@ -1,5 +1,7 @@
 """Other legitimate ways to multiply and to sum. The correct variants put them into a copy of `refimpl`."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +10,20 @@ from torch import Tensor
 _SHUFFLER = torch.Generator().manual_seed(0)
 
 
+def _batched(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Lets a product of two matrices take stacks of them, as attention's are."""
+
+    @functools.wraps(product)
+    def each(a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if a.ndim == 2:
+            return product(a, b, *args, **kwargs)
+        parts = [each(left, right, *args, **kwargs) for left, right in zip(a, b, strict=True)]
+        return torch.stack(parts) if parts else a @ b
+
+    return each
+
+
+@_batched
 def backwards(a: Tensor, b: Tensor) -> Tensor:
     """One product after another from the last to the first, each rounded. No order has a longer chain."""
     total = a.new_zeros(len(a), b.shape[1])
@@ -16,11 +32,13 @@ def backwards(a: Tensor, b: Tensor) -> Tensor:
     return total
 
 
+@_batched
 def split_k(a: Tensor, b: Tensor, parts: int = 5) -> Tensor:
     """Each part takes every fifth product."""
     return torch.stack([a[:, first::parts] @ b[first::parts] for first in range(parts)]).sum(0)
 
 
+@_batched
 def shuffled(a: Tensor, b: Tensor) -> Tensor:
     """In another order at every call, as with atomics."""
     order = torch.randperm(len(b), generator=_SHUFFLER).to(b.device)
@@ -68,6 +86,7 @@ def _truncated(x: Tensor, step: Tensor) -> Tensor:
     return torch.where(step > 0, (x / step).trunc() * step, x)
 
 
+@_batched
 def tensor_core(a: Tensor, b: Tensor, unit: Unit) -> Tensor:
     wide_a, wide_b = a.double()[:, :, None], b.double()[None]
     total = wide_a.new_zeros(len(a), 1, b.shape[1])

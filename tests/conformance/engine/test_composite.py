@@ -19,7 +19,7 @@ from tests.conformance.explain.scripts import verdicts
 
 CPU = Device("cpu")
 SMALL = "TransformerLayer:dtype-fp32:width-8:ffn-16:queries-4+4:heads-2"
-VARIANTS = ["opaque-block", "block-rounds-each-step", "more-roundings", "fewer-roundings", "split-k"]
+VARIANTS = ["more-roundings", "fewer-roundings", "split-k"]  # of the children; the block's own are in faults/
 
 
 def planted(name, *edits):

@@ -14,14 +14,14 @@ from conformance.subjects import load
 from conformance.subjects.entries import variants
 
 CPU = Device("cpu")
-SHORT, SOAK = 60, 1800  # passes for each variant, and a third of that for one that differs only under FP8
+SHORT, SOAK = (
+    60,
+    1800,
+)  # passes for each variant, and a third of that for a block or one that differs only under FP8
 LARGEST = 2**21  # multiply-adds in a case's forward GEMMs, since some variants multiply slowly
 ONLY_FP8 = ("hopper-fp8", "opaque-fp8")
-SAME_RESULTS = (
-    "fresh-placeholders",
-    "opaque-block",
-    "block-rounds-each-step",
-)
+BLOCKS = ("opaque-block", "block-rounds-each-step")
+SAME_RESULTS = ("fresh-placeholders", "opaque-block")
 
 
 def is_changed(name, case):
@@ -46,7 +46,7 @@ def cheap_cases(name):
 def false_alarms(name, passes, first_seed):
     """Draws cases, each with a seed of its own, until that many have passed."""
     subject, chooser, alarms = load(f"variant:{name}"), random.Random(f"{name}/{first_seed}"), []
-    cases, passes = cheap_cases(name), passes // 3 if name in ONLY_FP8 else passes
+    cases, passes = cheap_cases(name), passes // 3 if name in (*ONLY_FP8, *BLOCKS) else passes
     weights = [len(program(case)) ** -2 for case in cases]  # short programs come up more often
     for seed, case in enumerate(chooser.choices(cases, weights, k=10 * passes), first_seed):
         record = run_case(replace(case, seed=seed), subject, CPU)
