@@ -28,7 +28,7 @@ def summary(device: Device, steps: Sequence[Step], passed: bool) -> str:
     lines = []
     for step in steps:
         fallback = ", with FASTIMPL_GEMM=mma" if step.environment == _WITHOUT_HOPPER else ""
-        lines.append(f"{step.name:<22} {step.seconds:4.0f} s  {step.outcome}{fallback}")
+        lines.append(f"{step.name:<26} {step.seconds:4.0f} s  {step.outcome}{fallback}")
     where = f"on {device.name}"
     if not device.is_gpu:
         where = f"as a rehearsal {where}, which shows nothing of a GPU"

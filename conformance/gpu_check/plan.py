@@ -15,7 +15,7 @@ STREAM_CASES = ("--level", "standard", "-k", "stream-side or also-graphed")
 
 # The tools' own guess at how many mbarriers to follow can fall short, and the launch then fails.
 _BARRIERS = ("--num-cuda-barriers=1024",)
-_SANITIZERS = {"memcheck": (), "racecheck": _BARRIERS, "synccheck": _BARRIERS}
+_SANITIZERS = {"memcheck": (), "synccheck": _BARRIERS, "racecheck": _BARRIERS}  # the slowest last
 _PROBES = ("probe", "probe-fp8")
 _CONFORMANCE = (sys.executable, "-m", "conformance")
 _PARTS = (sys.executable, "-m", "conformance.gpu_check.parts")
@@ -40,13 +40,14 @@ def phases(device: Device, out: Path, stages: Sequence[str], timeout: float) -> 
 
     probe = [*_PARTS, "probe", name, *limit]
     plan = [
-        Phase(5, [Step("doctor", [*_CONFORMANCE, "doctor"]), Step("compile", [*_PARTS, "compile", name])]),
-        Phase(3, [Step(_PROBES[0], probe), Step(_PROBES[1], [*probe, "--fp8"])]),
+        Phase(8, [Step("doctor", [*_CONFORMANCE, "doctor"]), Step("compile", [*_PARTS, "compile", name])]),
+        Phase(4, [Step(_PROBES[0], probe), Step(_PROBES[1], [*probe, "--fp8"])]),
     ]
     if "check" in stages:
         recording = Step("recording", [*_PARTS, "recording", name, str(out), *limit])
-        checks = [*_suites(device, out), *_bits(device, limit), recording, *_sanitizers(device, 4 * timeout)]
-        plan.append(Phase(8, checks))
+        plan.append(Phase(12, [*_suites(device, out), *_bits(device, limit), recording]))
+        # Apart from the suite, each of whose many small launches would wait for their long ones.
+        plan.append(Phase(6, _sanitizers(device, 4 * timeout)))
     if "tune" in stages:  # whatever the probes found, since other variants may work
         plan.append(bench(8, "tune", ["--tune"], probes=()))
     if "bench" in stages:  # a bad FP8 kernel costs only its rows, so it is no reason to avoid the others

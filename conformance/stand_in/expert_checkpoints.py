@@ -44,7 +44,7 @@ def grouped_linear(package: ModuleType, recipe_classes: Mapping[str, type]) -> t
                 recipe = recipe_classes["Float8CurrentScaling"]()
             has_state = bool(slots) or self._fp8.storage is not None
             described = {"fp8_checkpoint": has_state, "recipe": recipe}
-            return collections.ChainMap(vars(self).get("_loading", {}), described, slots)
+            return collections.ChainMap(getattr(self, "_loading", {}), described, slots)
 
         def get_extra_state(self) -> Tensor:
             ours, meta = super().get_extra_state(), self.fp8_meta
@@ -61,7 +61,7 @@ def grouped_linear(package: ModuleType, recipe_classes: Mapping[str, type]) -> t
             try:
                 for hook in hooks.values():
                     hook(state_dict, prefix, *args)
-                vars(self).pop("_loading", None)
+                self._loading = {}
                 if (key := f"{prefix}_extra_state") in state_dict:
                     state_dict[key] = _in_our_format(state_dict[key], self.num_gemms)
                 super()._load_from_state_dict(state_dict, prefix, *args)

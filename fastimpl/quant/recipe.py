@@ -1,7 +1,6 @@
 """FP8 recipes: plain descriptions of how each tensor is scaled."""
 
 import enum
-import functools
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -128,14 +127,12 @@ def multiple_of(recipe: Recipe) -> int:
     return 32 if isinstance(recipe, MXFP8BlockScaling) else 16
 
 
-@functools.cache
-def kind_of(cls: type) -> type:
-    """The recipe of ours that `cls` is or derives from. State belongs to that, whatever the subclass."""
-    return (
-        cls
-        if cls.__module__ == __name__
-        else kind_of(next(b for b in cls.__bases__ if issubclass(b, Recipe)))
-    )
+def kind_of(recipe: Recipe) -> type:
+    """Which of ours it is. State belongs to that, whatever the subclass."""
+    for cls in type(recipe).__mro__:
+        if cls.__module__ == __name__:
+            break
+    return cls
 
 
 def checked(recipe: Recipe | None) -> Recipe:

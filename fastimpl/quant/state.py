@@ -68,7 +68,7 @@ class Fp8State:
             self.cache.clear()
 
     def adopt(self, recipe: Recipe, device: torch.device) -> None:
-        self.become(kind_of(type(recipe)))
+        self.become(kind_of(recipe))
         if isinstance(recipe, DelayedScaling):
             for key, roles in ((FORWARD, FORWARD_ROLES), (BACKWARD, BACKWARD_ROLES)):
                 if key not in self.scalings:
