@@ -142,9 +142,14 @@ class StandIn:
         finally:
             self.settings.capturing, self.streams[self.device] = None, outer
 
+    @contextlib.contextmanager
     def bypassed(self):
         """Inside the block, launches go straight to the simulator, as they do without a GPU."""
-        return mock.patch.object(launcher, "place_of", _place_of)
+        with (
+            mock.patch.object(launcher, "place_of", _place_of),
+            mock.patch.object(torch.Tensor, "get_device", torch._C.TensorBase.get_device),
+        ):
+            yield
 
     def _replace_torch(self):
         compile_kernel = Kernel.compile
