@@ -87,11 +87,12 @@ def _attention(device: torch.device, direction: str, heads: Heads, length: int) 
 
     def sdpa(backends: list[SDPBackend], dtype: torch.dtype) -> Callable[[], Sequence[Tensor]]:
         inputs = [x.detach().to(dtype).requires_grad_() for x in (q, k, v)]
-        by_head = [x.transpose(1, 2) for x in inputs]
+        query, key, value = (x.transpose(1, 2) for x in inputs)
 
         def forward() -> list[Tensor]:
             with sdpa_kernel(backends):
-                return [F.scaled_dot_product_attention(*by_head, is_causal=heads.causal).transpose(1, 2)]
+                result = F.scaled_dot_product_attention(query, key, value, is_causal=heads.causal)
+            return [result.transpose(1, 2)]
 
         if direction == "forward":
             return forward

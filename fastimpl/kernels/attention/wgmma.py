@@ -22,7 +22,7 @@ _DTYPES = (torch.bfloat16, torch.float16)
 _SHARED_BYTES = 227 * 1024
 _WARP_ROWS = 16
 _ORDER = struct.Struct("Q4i")
-_NO_HEADS = heads_struct(None)
+_NULL = bytes(8)
 
 
 class Tiling(NamedTuple):
@@ -105,12 +105,12 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
 def backward(
     problem: Problem, dout: Tensor, lse: Tensor, delta: Tensor, dq: Tensor, dk: Tensor, dv: Tensor
 ) -> None:
-    _launch("dq", problem, [problem.q, dout], [dq], [lse, delta])
-    _launch("dkv", problem, [problem.q, dout], [dk, dv], [lse, delta])
+    _launch("dq", problem, [problem.q, dout], [dq], [heads_struct(dout), lse, delta])
+    _launch("dkv", problem, [problem.q, dout], [dk, dv], [heads_struct(dout), lse, delta])
 
 
 def _launch(
-    stage: str, problem: Problem, of_queries: list[Tensor], results: list[Tensor], statistics: list[Tensor]
+    stage: str, problem: Problem, of_queries: list[Tensor], results: list[Tensor], more: list[object]
 ) -> None:
     q, keeps_keys = problem.q, stage == "dkv"
     form = _form(q.shape[3], problem.v.shape[3], not problem.plain)
@@ -120,8 +120,10 @@ def _launch(
     args: list[object] = [_map(tensor, query_rows) for tensor in of_queries]
     args += _map(problem.k, key_rows), _map(problem.v, key_rows)
     for result in results:
-        is_fp32 = result.dtype is torch.float32  # which needs no map
-        args += (args[0], heads_struct(result)) if is_fp32 else (_map(result, _WARP_ROWS), _NO_HEADS)
+        if result.dtype is torch.float32:  # which needs no map
+            args += args[0], heads_struct(result)
+        else:
+            args += _map(result, _WARP_ROWS), _NULL + heads_struct(result)[len(_NULL) :]
 
     batch, _, heads, _ = results[0].shape
     tiles = problem.tiles(tiling.tile_rows, keeps_keys) * heads
@@ -131,7 +133,7 @@ def _launch(
         drawn = q.new_zeros(1, dtype=torch.int32) if tiles > blocks else None
         order = _ORDER.pack(address(drawn), heads, columns, tiles // columns, section)
         buffers = [tensor for tensor in (*problem.buffers, *results, drawn) if tensor is not None]
-        all_args = (*args, *statistics, problem.struct, order)
+        all_args = (*args, *more, problem.struct, order)
         each(blocks, 128 + 2 * tiling.tile_rows, all_args, _SHARED_BYTES, buffers)
 
 
@@ -156,11 +158,11 @@ def _heads_per_section(stage: str, problem: Problem, form: Form) -> int:
 
 
 def _map(tensor: Tensor, rows: int) -> TensorMap:
-    """Coordinates (column, place in a window, the row after the window, head, batch): see `SharedTile`."""
-    batch, tokens, heads, width = tensor.shape
-    strides = tensor.stride()
-    # A dimension of one entry may have any stride in torch, but not in a map.
-    pitch = 2 * strides[1] if tokens > 1 else 16
-    outer = 2 * strides[2] if heads > 1 else 16, 2 * strides[0] if batch > 1 else 16
-    dims = width, rows, tokens + 1, heads, batch
-    return TensorMap(tensor, dims, (pitch, pitch, *outer), (64, rows, 1, 1, 1), 128, offset=-rows * pitch)
+    """Coordinates (column, place in a window, low, high), where the last two move it: see `SharedTile`.
+
+    The map must start within the tensor, even where its first window starts before it. With a start that is
+    not mapped memory, a load can fault although every row that is in bounds is there.
+    """
+    _, tokens, _, width = tensor.shape
+    pitch = tensor.stride(1) * tensor.itemsize if tokens > 1 else 0
+    return TensorMap(tensor, (width, rows, 2**30, 2**30), (pitch, 16, 2**34), (64, rows, 1, 1), 128)

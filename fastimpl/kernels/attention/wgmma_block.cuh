@@ -6,7 +6,6 @@
 // rings run on across tiles. No result depends on which block takes a tile.
 #pragma once
 
-#include "attention/attention_problem.cuh"
 #include "wgmma_tiles.cuh"
 
 constexpr int kWarpgroups = TILE_ROWS / 64, kConsumerWarps = 4 * kWarpgroups,
@@ -63,9 +62,9 @@ class Ring {
   }
 
   template <int kRows, int kWidth>
-  __device__ void load(SharedTile<kRows, kWidth> tiles, const TensorMap& map, Rows rows) {
+  __device__ void load(SharedTile<kRows, kWidth> tiles, Mapped tensor, Rows rows) {
     const int slot = reserve();
-    fill(tiles.kBytes, [&](unsigned barrier) { tiles[slot].load(map, rows, barrier); });
+    fill(tiles.kBytes, [&](unsigned barrier) { tiles[slot].load(tensor, rows, barrier); });
   }
 
   // A consumer waits for the next slot.

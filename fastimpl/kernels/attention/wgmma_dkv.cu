@@ -33,7 +33,7 @@ struct Shared {
 };
 
 struct Maps {
-  const TensorMap &q, &k, &v, &dout;
+  Mapped q, k, v, dout;
 };
 
 // `lse` and `delta` start at the head's first token.
@@ -199,12 +199,13 @@ __device__ inline void consume(const Result& dk_result, const Result& dv_result,
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     attention_dkv_wgmma(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap dout,
                         const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap v,
-                        const __grid_constant__ TensorMap dk, const __grid_constant__ Heads fp32_dk,
-                        const __grid_constant__ TensorMap dv, const __grid_constant__ Heads fp32_dv,
-                        const float* lse, const float* delta, const __grid_constant__ Problem p,
-                        const __grid_constant__ Order order) {
+                        const __grid_constant__ TensorMap dk, const __grid_constant__ Heads dk_heads,
+                        const __grid_constant__ TensorMap dv, const __grid_constant__ Heads dv_heads,
+                        const __grid_constant__ Heads dout_heads, const float* lse, const float* delta,
+                        const __grid_constant__ Problem p, const __grid_constant__ Order order) {
   Shared& shared = shared_memory<Shared>();
   run_block(
-      shared, [&] { produce({q, k, v, dout}, lse, delta, p, order, shared); },
-      [&](int warp) { consume({dk, fp32_dk, p.width}, {dv, fp32_dv, p.v_width}, p, shared, warp); });
+      shared,
+      [&] { produce({{q, p.q}, {k, p.k}, {v, p.v}, {dout, dout_heads}}, lse, delta, p, order, shared); },
+      [&](int warp) { consume({dk, dk_heads, p.width}, {dv, dv_heads, p.v_width}, p, shared, warp); });
 }

@@ -22,7 +22,7 @@ struct Shared {
 };
 
 struct Maps {
-  const TensorMap &q, &k, &v, &dout;
+  Mapped q, k, v, dout;
 };
 
 __device__ inline void produce(const Maps& maps, const Problem& p, const Order& order, Shared& shared) {
@@ -136,11 +136,11 @@ __device__ inline void consume(const Result& result, const float* lse, const flo
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     attention_dq_wgmma(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap dout,
                        const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap v,
-                       const __grid_constant__ TensorMap dq, const __grid_constant__ Heads fp32_dq,
-                       const float* lse, const float* delta, const __grid_constant__ Problem p,
-                       const __grid_constant__ Order order) {
+                       const __grid_constant__ TensorMap dq, const __grid_constant__ Heads dq_heads,
+                       const __grid_constant__ Heads dout_heads, const float* lse, const float* delta,
+                       const __grid_constant__ Problem p, const __grid_constant__ Order order) {
   Shared& shared = shared_memory<Shared>();
   run_block(
-      shared, [&] { produce({q, k, v, dout}, p, order, shared); },
-      [&](int warp) { consume({dq, fp32_dq, p.width}, lse, delta, p, shared, warp); });
+      shared, [&] { produce({{q, p.q}, {k, p.k}, {v, p.v}, {dout, dout_heads}}, p, order, shared); },
+      [&](int warp) { consume({dq, dq_heads, p.width}, lse, delta, p, shared, warp); });
 }

@@ -72,16 +72,16 @@ __device__ inline void produce(const TensorMap& q, const TensorMap& k, const Ten
   while (true) {
     const Ticket& ticket = scheduler.next();
     if (!ticket.steps) break;
-    q_ring.load(shared.q.tiles(), q, tile_rows(ticket.extent.q, ticket));
+    q_ring.load(shared.q.tiles(), {q, p.q}, tile_rows(ticket.extent.q, ticket));
     Rows keys = other_rows(ticket.extent.k, ticket, ticket.head / p.group);
 #pragma unroll 1
     for (int left = ticket.steps; left > 0; --left, keys.first += STEP_ROWS) {
-      k_ring.load(shared.k.tiles(), k, keys);
-      if (values.batch >= 0) v_ring.load(shared.v.tiles(), v, values);
+      k_ring.load(shared.k.tiles(), {k, p.k}, keys);
+      if (values.batch >= 0) v_ring.load(shared.v.tiles(), {v, p.v}, values);
       values = keys;
     }
   }
-  if (values.batch >= 0) v_ring.load(shared.v.tiles(), v, values);
+  if (values.batch >= 0) v_ring.load(shared.v.tiles(), {v, p.v}, values);
 }
 
 class Consumer {
@@ -222,10 +222,10 @@ class Consumer {
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     attention_forward_wgmma(const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
                             const __grid_constant__ TensorMap v, const __grid_constant__ TensorMap out,
-                            const __grid_constant__ Heads fp32_out, float* lse,
+                            const __grid_constant__ Heads out_heads, float* lse,
                             const __grid_constant__ Problem p, const __grid_constant__ Order order) {
   Shared& shared = shared_memory<Shared>();
   run_block(
       shared, [&] { produce(q, k, v, p, order, shared); },
-      [&](int warp) { Consumer({out, fp32_out, p.v_width}, lse, p, shared, warp).run(); });
+      [&](int warp) { Consumer({out, out_heads, p.v_width}, lse, p, shared, warp).run(); });
 }

@@ -5,29 +5,9 @@
 
 using Descriptor = unsigned long long;
 
-// Where a box starts in a map of five dimensions.
-struct Corner {
-  int column, place, row, head, batch;
-};
-
-__device__ inline void load_box(unsigned to, const TensorMap& map, Corner at, unsigned barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(to),
-      "l"(&map), "r"(at.column), "r"(at.place), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(barrier)
-      : "memory");
-}
-
-__device__ inline void prefetch_box(const TensorMap& map, Corner at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
-               "r"(at.column), "r"(at.place), "r"(at.row), "r"(at.head), "r"(at.batch));
-}
-
-__device__ inline void store_box(const TensorMap& map, Corner at, unsigned from) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];" ::"l"(&map),
-      "r"(at.column), "r"(at.place), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(from)
-      : "memory");
+__device__ inline void prefetch_box(const TensorMap& map, int4 corner) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w));
 }
 
 // As assembly, so that it is one predicated instruction and not a branch.

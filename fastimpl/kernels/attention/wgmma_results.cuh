@@ -6,7 +6,7 @@
 // TMA writes a result of the inputs' type. One in fp32, a part of a sum over ranks, goes out from registers.
 struct Result {
   const TensorMap& map;
-  const Heads& fp32;  // Null unless the result is that.
+  const Heads& heads;  // Its data is null unless the result is in fp32.
   int width;
 };
 
@@ -35,7 +35,7 @@ class Staging {
                         const Ticket& ticket, const Side& side, int warp) const {
     const Rows rows = {ticket.batch, ticket.head, side.start + ticket.first + 16 * warp,
                        side.start + side.rows};
-    if (result.fp32.data) return write_fp32(result, sums, factors, rows);
+    if (result.heads.data) return write_fp32(result, sums, factors, rows);
     static_assert(kWidth % kColumns == 0);
     const SharedTile<16, kColumns> buffer = buffers_[warp];
 #pragma unroll
@@ -54,7 +54,7 @@ class Staging {
       }
       fence_for_async_proxy();
       __syncwarp();
-      if (elect_one()) buffer.store(result.map, rows, column);
+      if (elect_one()) buffer.store({result.map, result.heads}, rows, column);
       commit_stores();
     }
   }
@@ -67,7 +67,7 @@ class Staging {
     for (int half = 0; half < 2; ++half) {
       const int token = rows.first + lane_row(half), columns = token < rows.end ? result.width : 0;
       float* const row =
-          reinterpret_cast<float*>(result.fp32.at(rows.batch, token, rows.head)) + lane_column();
+          reinterpret_cast<float*>(result.heads.at(rows.batch, token, rows.head)) + lane_column();
 #pragma unroll
       for (int i = 2 * half; i < sums.kCount; i += 4)
         store_pair_if(column_of(i) < columns, row + column_of(i), factors[half](sums[i]),

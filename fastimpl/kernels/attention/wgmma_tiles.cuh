@@ -1,6 +1,7 @@
 // Tiles of 16-bit values in shared memory and in registers, and their products. Defines: FP16.
 #pragma once
 
+#include "attention/attention_problem.cuh"
 #include "wgmma_ptx.cuh"
 
 __device__ inline int lane_index() { return threadIdx.x % 32; }
@@ -36,12 +37,18 @@ struct Rows {
   int batch, head, first, end;
 };
 
+// A tensor's map, and the strides from which its coordinates are worked out.
+struct Mapped {
+  const TensorMap& map;
+  const Heads& strides;
+};
+
 // kRows x kWidth values in shared memory, as boxes of 64 columns with the 128-byte swizzle.
 //
 // A map's bounds are fixed, but a sequence can end anywhere, and a NaN in the rows after it would spread even
-// if it met a zero. So the maps have two dimensions with the stride of a row: `place` has only kRows values,
-// and `row` moves that window along the tensor. A short tile starts late in a window that ends with the
-// sequence, and the rest of it is out of bounds.
+// if it met a zero. So a map is a window of kRows rows, which its last two coordinates move by any number of
+// bytes, modulo 2^64. A short tile starts late in a window that ends with the sequence, and the rest of it is
+// out of bounds.
 template <int kRows, int kWidth>
 struct SharedTile {
   static constexpr int kBoxBytes = kRows * 128, kBoxes = kWidth / 64, kBytes = kBoxes * kBoxBytes;
@@ -52,22 +59,22 @@ struct SharedTile {
   __device__ SharedTile operator[](int slot) const { return {address + slot * kBytes}; }
   __device__ SharedTile from_row(int row) const { return {address + row * 128}; }
 
-  __device__ void load(const TensorMap& map, Rows rows, unsigned barrier) const {
+  __device__ void load(Mapped tensor, Rows rows, unsigned barrier) const {
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box)
-      load_box(address + box * kBoxBytes, map, corner(rows, 64 * box), barrier);
+      copy_box(address + box * kBoxBytes, tensor.map, corner(tensor.strides, rows, 64 * box), barrier);
   }
 
   // Asks L2 for what `load` will read.
-  __device__ static void prefetch(const TensorMap& map, Rows rows) {
+  __device__ static void prefetch(Mapped tensor, Rows rows) {
 #pragma unroll
-    for (int box = 0; box < kBoxes; ++box) prefetch_box(map, corner(rows, 64 * box));
+    for (int box = 0; box < kBoxes; ++box) prefetch_box(tensor.map, corner(tensor.strides, rows, 64 * box));
   }
 
-  __device__ void store(const TensorMap& map, Rows rows, int column) const {
+  __device__ void store(Mapped tensor, Rows rows, int column) const {
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box)
-      store_box(map, corner(rows, column + 64 * box), address + box * kBoxBytes);
+      store_box(tensor.map, corner(tensor.strides, rows, column + 64 * box), address + box * kBoxBytes);
   }
 
   // Columns 16 k to 16 k + 15, for a product that sums over columns.
@@ -85,9 +92,11 @@ struct SharedTile {
   }
 
  private:
-  __device__ static Corner corner(Rows rows, int column) {
+  __device__ static int4 corner(const Heads& strides, Rows rows, int column) {
     const int count = min(rows.end - rows.first, kRows);
-    return {column, kRows - max(count, 0), rows.first + count, rows.head, rows.batch};
+    const unsigned long long window =
+        rows.batch * strides.batch + rows.head * strides.head + (rows.first + count - kRows) * strides.token;
+    return {column, kRows - max(count, 0), int(window >> 4 & 0x3fffffff), int(window >> 34)};
   }
 };
 

@@ -1,4 +1,3 @@
-import pytest
 from click.testing import CliRunner
 
 from conformance.bench import attention_counts
@@ -11,7 +10,6 @@ def test_a_tile_on_the_diagonal_counts_whole_and_a_larger_share_is_a_miss():
     assert [row.met for row in rows] == [False] * 3
 
 
-@pytest.mark.soak
 def test_the_figures_are_met(tmp_path):
     result = CliRunner().invoke(main, ["bench", "--only", "products", "--out", str(tmp_path)])
     assert result.exit_code == 0, result.output

@@ -12,7 +12,7 @@ import torch
 
 import fastimpl
 from conformance.gpu_check import attention_sample
-from fastimpl.kernels import gemm, norm, tuning
+from fastimpl.kernels import attention, gemm, norm, tuning
 from fastimpl.kernels.gemm import fp8, pipeline
 from fastimpl.kernels.groups import Splits
 from fastimpl.runtime.simulated import SimulatedFunction
@@ -36,6 +36,7 @@ UNSEEN = (
     r"^bar\.warp\.sync .* release\(acquire\(\)\)",
     r"^bar\.warp\.sync .* wgmma\.cu: pipeline\.fill\(",
 )
+UNSEEN_IN_HOPPER_ATTENTION = (r"^bar\.warp\.sync",)
 UNSEEN_IN_ATTENTION = (r"^bar\.warp\.sync at statistics\.cu",)
 
 
@@ -124,7 +125,19 @@ def experts_and_loss():
     fastimpl.parallel_cross_entropy(merged[None], torch.arange(70), reduce_loss=True).backward()
 
 
+def hopper_attention():
+    """Every ring wraps, with the tile's operands in registers (width 64) and in shared memory."""
+    for width in (64, 128):
+        for queries, keys, heads in ((16, 520, 1), (400, 16, 1), (16, 16, 8)):
+            q, k = (torch.randn(1, tokens, heads, width, dtype=torch.bfloat16) for tokens in (queries, keys))
+            problem = attention.Problem(q, k, k, 0.1)
+            _, lse = attention.forward(problem)
+            attention.backward(problem, q, lse, torch.randn_like(lse))
+
+
 def workload_of(kernel):
+    if kernel.source.stem.startswith("wgmma_"):
+        return hopper_attention
     if kernel.source.stem in ("row_map", "permutation", "cross_entropy"):
         return experts_and_loss
     if kernel.source.stem.startswith("portable_") or kernel.source.stem in ("extents", "statistics", "rope"):
@@ -214,8 +227,9 @@ def record(monkeypatch, workload, archs):
         (hopper_gemms, ["sm_90a"], UNSEEN),
         (portable_attention, ["sm_80"], UNSEEN_IN_ATTENTION),
         (experts_and_loss, ["sm_90a"], ()),
+        (hopper_attention, ["sm_90a"], UNSEEN_IN_HOPPER_ATTENTION),
     ],
-    ids=["portable", "hopper", "portable attention", "experts"],
+    ids=["portable", "hopper", "portable attention", "experts", "hopper attention"],
 )
 def test_every_removal_is_caught_or_explained(monkeypatch, workload, archs, unseen):
     replays = record(monkeypatch, workload, archs)
