@@ -10,8 +10,8 @@
 
 constexpr int kWarpgroups = TILE_ROWS / 64, kConsumerWarps = 4 * kWarpgroups,
               kThreads = 128 + 32 * kConsumerWarps;
-constexpr int kProducerRegisters = kWarpgroups == 2 ? 24 : 32,
-              kConsumerRegisters = kWarpgroups == 2 ? 240 : 160;
+constexpr int kProducerRegisters = kWarpgroups == 2 ? 40 : 32,
+              kConsumerRegisters = kWarpgroups == 2 ? 232 : 160;
 static_assert(kWarpgroups == 2 || kWarpgroups == 3);
 
 // The order of the tiles, as in wgmma.py. A column is one head of one batch entry. Columns are taken a

@@ -36,7 +36,13 @@ UNSEEN = (
     r"^bar\.warp\.sync .* release\(acquire\(\)\)",
     r"^bar\.warp\.sync .* wgmma\.cu: pipeline\.fill\(",
 )
-UNSEEN_IN_HOPPER_ATTENTION = (r"^bar\.warp\.sync",)
+UNSEEN_IN_HOPPER_ATTENTION = (
+    r"^bar\.warp\.sync .*(arrive_as_warp|\bfill\(|staging\.write\()",
+    r"^wgmma\.fence.*(_product\((dweights|dk),|start_values\(\);|_product\(scores, [qk],.*false)",
+    r"^fence\.proxy\.async.*(: run_block\($|more = begin_tile)",
+    r"^mbarrier.*(hold_back|ring_\.reserve\(\)\]; < wgmma_d|wgmma_dq\.cu: v_ring\.load)",
+    r"^bar\.sync .*turns_?\.end\(\)",
+)
 UNSEEN_IN_ATTENTION = (r"^bar\.warp\.sync at statistics\.cu",)
 
 
