@@ -104,7 +104,7 @@ def test_the_suites_need_both_hopper_kernels_and_the_benchmark_only_the_16_bit_o
 
 def test_what_is_timed_runs_alone(tmp_path):
     together = [phase.steps for phase in phases(parse_device("cuda:0"), tmp_path, STAGES, 30)]
-    assert [len(steps) for steps in together if any("bench" in step.command for step in steps)] == [1] * 4
+    assert [len(steps) for steps in together if any("bench" in step.command for step in steps)] == [1] * 5
 
 
 def test_one_wrong_bit_is_found(monkeypatch):

@@ -75,7 +75,7 @@ FAULTS = {
     "unmarked-router": set_on("decoder.layers.0.mlp.router.weight", sequence_parallel=False),
     "unreduced-input-gradient": set_on("decoder.layers.1.mlp.linear_fc1", tp_size=1),
     "unreduced-output": set_on("decoder.layers.0.self_attention.linear_proj", tp_size=1),
-    "unreduced-logits-gradient": set_on("output_layer", allreduce_dgrad=False),
+    "unreduced-logits-gradient": set_on("output_layer", allreduce_dgrad=False, disable_grad_reduce=True),
     "overwritten-accumulator": set_on(
         "decoder.layers.1.self_attention.linear_proj.weight", overwrite_main_grad=True
     ),
