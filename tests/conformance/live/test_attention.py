@@ -26,7 +26,7 @@ CPU = Device("cpu")
 CALLS = {
     "DotProductAttention:behind-3:heads-4:groups-2": "A01-window-one-key-short",
     "DotProductAttention:layout-thd:queries-3+0+9:gap-2:poison": "A04-padded-offsets-ignored",
-    "DotProductAttention:queries-9+4:keys-6+11:padding-mask:mask-bottom_right": "diagonal-of-the-padded-lengths",
+    "DotProductAttention:queries-9+4:keys-6:padding-mask:mask-bottom_right": "diagonal-of-the-padded-lengths",
     "DotProductAttention:mask-arbitrary:softcap-2:score_bias-post:per_call": "cap-has-no-slope",
     "DotProductAttention:layout-bshd:softmax-learnable:score_bias-batch_slopes": "sink-is-scaled",
     "RotaryPositionEmbedding:made-converted:positions-260:offset-3": "frequencies-follow-a-cast",
