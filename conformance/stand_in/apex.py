@@ -17,20 +17,14 @@ def get_dummy_wgrad(shape: Sequence[int], dtype: torch.dtype, zero: bool = False
 
 
 def functions(package: ModuleType) -> dict[str, Any]:
-    add_product = _in_kernels if package.__name__ == "fastimpl" else _in_torch
 
     def wgrad_gemm_accum(inp: Tensor, grad_output: Tensor, main_grad: Tensor) -> None:
-        add_product(grad_output.flatten(0, -2), inp.flatten(0, -2), main_grad)
+        dy, x = grad_output.flatten(0, -2), inp.flatten(0, -2)
+        if package.__name__ == "fastimpl":
+            gemm = package.kernels.gemm
+            gemm.wgrad(dy.contiguous(), x.contiguous(), main_grad, gemm.Store.ADD)
+        else:
+            with torch.autocast(x.device.type, enabled=False):
+                main_grad.add_(dy.float().T @ x.float())
 
     return dict.fromkeys(("wgrad_gemm_accum_fp32", "wgrad_gemm_accum_fp16"), wgrad_gemm_accum)
-
-
-def _in_torch(dy: Tensor, x: Tensor, main_grad: Tensor) -> None:
-    with torch.autocast(x.device.type, enabled=False):
-        main_grad.add_(dy.float().T @ x.float())
-
-
-def _in_kernels(dy: Tensor, x: Tensor, main_grad: Tensor) -> None:
-    from fastimpl.kernels import gemm
-
-    gemm.wgrad(dy.contiguous(), x.contiguous(), main_grad, gemm.Store.ADD)
