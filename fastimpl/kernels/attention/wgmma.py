@@ -49,7 +49,7 @@ TILINGS = {
     Form(64, 64, True): (Tiling(128, 128, 4), Tiling(128, 64, 4, True), Tiling(128, 64, 4, True)),
     Form(128, 128, False): (Tiling(128, 128, 2), Tiling(128, 128, 2), Tiling(128, 64, 4)),
     Form(128, 128, True): (Tiling(128, 128, 2), Tiling(128, 64, 4), Tiling(128, 48, 4)),
-    Form(192, 128, False): (Tiling(128, 128, 2), Tiling(128, 64, 3), Tiling(128, 48, 4)),
+    Form(192, 128, False): (Tiling(128, 128, 2), Tiling(128, 64, 3), Tiling(128, 32, 4)),
     Form(256, 256, True): (Tiling(128, 64, 2), Tiling(128, 32, 2), Tiling(128, 32, 2)),
 }
 _STAGES = ("forward", "dq", "dkv")
