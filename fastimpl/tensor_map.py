@@ -30,7 +30,7 @@ class TensorMap:
     `dims` and `box` count elements, innermost first. `strides` are in bytes, for every dimension but the
     innermost. `swizzle` is the width of the shared-memory swizzle in bytes, or 0. Elements outside `dims`
     load as zeros and are not stored. The view may reach beyond `tensor`, as it may on a GPU; the simulator
-    checks what each copy touches. `offset` moves its start by that many bytes, in either direction.
+    checks what each copy touches.
     """
 
     tensor: torch.Tensor
@@ -38,22 +38,17 @@ class TensorMap:
     strides: tuple[int, ...]
     box: tuple[int, ...]
     swizzle: int = 0
-    offset: int = 0
 
     def __post_init__(self) -> None:
         self.dims, self.strides, self.box = tuple(self.dims), tuple(self.strides), tuple(self.box)
         problem = _broken_limit(self.tensor.dtype, self.dims, self.strides, self.box, self.swizzle)
-        if self.address % 16:
+        if self.tensor.data_ptr() % 16:
             problem = "the tensor's address must be a multiple of 16"
         if problem:
             raise ValueError(
                 f"invalid tensor map (dims {self.dims}, strides {self.strides}, box {self.box}, "
                 f"swizzle {self.swizzle}): {problem}"
             )
-
-    @property
-    def address(self) -> int:
-        return self.tensor.data_ptr() + self.offset
 
     @classmethod
     def of(cls, tensor: torch.Tensor, box: tuple[int, ...], swizzle: int = 0) -> "TensorMap":
@@ -67,7 +62,7 @@ class TensorMap:
     def _repeat(cls, tensor: torch.Tensor, shape: tuple[tuple[int, ...], ...], swizzle: int) -> "TensorMap":
         """Without the checks, for dims, strides and a box that passed them on a tensor aligned like this."""
         result = object.__new__(cls)
-        result.tensor, result.swizzle, result.offset = tensor, swizzle, 0
+        result.tensor, result.swizzle = tensor, swizzle
         result.dims, result.strides, result.box = shape
         return result
 
@@ -76,7 +71,7 @@ class TensorMap:
         element = _ELEMENT_CODES.get(self.tensor.dtype, _UNSIGNED_CODES[self.tensor.element_size()])
         unused = (0,) * (5 - len(self.dims))
         return _LAYOUT.pack(
-            self.address,
+            self.tensor.data_ptr(),
             *self.strides + unused,
             *tuple(dim - 1 for dim in self.dims) + unused,
             *self.box + unused,

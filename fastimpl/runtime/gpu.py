@@ -90,7 +90,7 @@ def encode_tensor_map(description: TensorMap) -> bytes:
     tensor = description.tensor
     return _encode(
         tensor.get_device(),
-        description.address,
+        tensor.data_ptr(),
         tensor.dtype,
         description.dims,
         description.strides,
