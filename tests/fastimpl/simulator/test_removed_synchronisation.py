@@ -39,7 +39,7 @@ UNSEEN = (
 UNSEEN_IN_HOPPER_ATTENTION = (
     r"^bar\.warp\.sync .*(arrive_as_warp|\bfill\(|staging\.write\()",
     r"^wgmma\.fence.*(_product\((dweights|dk),|start_values\(\);|_product\(scores, [qk],.*false)",
-    r"^fence\.proxy\.async.*(: run_block\($|more = begin_tile)",
+    r"^fence\.proxy\.async.*(proxy\(\); < \w+\.cu: run_block\(|more = begin_tile)",
     r"^mbarrier.*(hold_back|ring_\.reserve\(\)\]; < wgmma_d|wgmma_dq\.cu: v_ring\.load)",
     r"^bar\.sync .*turns_?\.end\(\)",
 )
