@@ -94,6 +94,21 @@ QUICK = """
     dropout-0.5:queries-70:heads-1:scores-mask:mask-none:recompute-own
     dropout-0.5:queries-9+9:made-eval
     dropout-0.5:queries-9+9:also-forked
+    dropout-0.5:queries-140:heads-1:mask-none
+    dropout-0.5:dtype-fp16:layout-thd:queries-24+24:heads-2:behind-15:softcap-2:evaluate-no_grad
+    # Packed sequences, fp16 and groups often have kernels of their own, which must honour the options too.
+    layout-thd:queries-9+20+1+2+1+1+3+1+2+5:heads-4:groups-2:behind-3:scale-0.3
+    layout-thd:queries-9+20:keys-30+21:gap-2:heads-2:mask-bottom_right:softcap-2:softmax-learnable
+    dtype-fp16:scores-mask:queries-70:keys-80:heads-1:width-128:mask-bottom_right:behind-64:scale-0.3
+    dtype-fp16:scores-negative:heads-1:queries-20
+    dtype-fp16:scores-large:heads-1:queries-20:softcap-30
+    # The terms beyond the first tile, and sizes beyond the usual ones.
+    softmax-learnable:queries-130:heads-2:groups-1
+    score_bias-post:queries-130:heads-1
+    score_bias-batch_slopes:queries-4+4:keys-300:heads-4:groups-2:mask-bottom_right
+    scores-positive:queries-520:keys-8:heads-1:mask-none
+    queries-5:heads-10:groups-1
+    queries-9:heads-1:width-136
 """
 STANDARD = """
     scores-mask:queries-600:heads-1:behind-10

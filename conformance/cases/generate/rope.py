@@ -17,6 +17,7 @@ ANGLES = {
         interpolate-factor
         interpolate-within:offset-7
         interpolate-beyond:micro-2
+        offset-70000:width-8
     """,
     "standard": """
         interpolate-length
@@ -45,6 +46,9 @@ ROTATION = {
         queries-6+6:cp_size-2:cp_rank-1
         layout-thd:queries-6+2:cp_size-3:cp_rank-1:fused_rope
         queries-1900:heads-1:width-8:fused_rope
+        layout-thd:queries-130+3:heads-1:width-16:rotated-8:interleaved:fused_rope
+        layout-bshd:queries-3+3:heads-10:width-128:interleaved:fused_rope
+        queries-4+4:cp_size-2:starts-3+40:fused_rope
     """,
     "standard": """
         queries-0

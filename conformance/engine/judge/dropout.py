@@ -104,6 +104,8 @@ class DropoutReader:
                 places = places[places // apart % 2 == 0]
                 pair = keep.index_select(dim, places), keep.index_select(dim, places + apart)
                 yield f"{things} that are {apart} apart", *pair
+        rows, keys = torch.tril_indices(side := min(keep.shape[2:]), side, -1)
+        yield "its transpose", keep[..., rows, keys], keep[..., keys, rows]
         if self._last is not None and self._last.shape == keep.shape:
             yield "this call and the last", keep, self._last
 
