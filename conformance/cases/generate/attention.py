@@ -103,7 +103,7 @@ QUICK = """
     dtype-fp16:scores-negative:heads-1:queries-20
     dtype-fp16:scores-large:heads-1:queries-20:softcap-30
     # The terms beyond the first tile, and sizes beyond the usual ones.
-    softmax-learnable:queries-130:heads-2:groups-1
+    softmax-learnable:queries-130:heads-2:groups-1:mask-none:scores-positive
     score_bias-post:queries-130:heads-1
     score_bias-batch_slopes:queries-4+4:keys-300:heads-4:groups-2:mask-bottom_right
     scores-positive:queries-520:keys-8:heads-1:mask-none

@@ -17,6 +17,11 @@ _SMALL = {"width": 16, "heads": 2, "queries": (8, 8), "ffn": 32}
 
 # A line is a case of each layer that has all of its options. Its sizes are small, unless it gives its own.
 QUICK = """
+    # What the usual language model has, and no more, so that a block without the rarer options is asked too.
+    dtype-fp32:heads-4:groups-2:width-8:rope-whole
+    dtype-fp32:norm-RMSNorm:activation-swiglu:eps-1e-1:bias-off
+    dtype-fp32:ffn-48:layout-bshd:behind-2
+    dtype-fp32:ffn-48:layout-thd:queries-3+5:rope-whole
     # Q, K and V.
     dtype-fp32:input_norm:qkv-interleaved:heads-4:groups-2:width-8:bias-returned:ln_out-on
     dtype-fp32:joins-normed:qkv-stacked:heads-4:groups-2:width-8:rope-whole:qk_norm-RMSNorm:qk_eps-1e-2
