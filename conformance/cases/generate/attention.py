@@ -117,6 +117,9 @@ STANDARD = """
     scores-positive:queries-1100:keys-64:heads-1:mask-none
     scores-positive:queries-64:keys-2100:heads-1:mask-none:dtype-fp16
     scores-positive:queries-64:heads-32:groups-1:width-16:mask-none
+    # The terms of dQ and dK have both signs, so a 16-bit accumulator shows only in a very long sum.
+    queries-64:keys-8200:heads-1:width-16:mask-none
+    queries-8200:keys-64:heads-1:width-16:mask-none
     scores-negative:queries-130+3:padding-offsets:heads-1:mask-none
     scores-negative:queries-200:heads-1:behind-9:width-128
     scores-negative:queries-130:keys-67:heads-1:mask-none

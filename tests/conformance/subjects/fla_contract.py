@@ -2,4 +2,6 @@
 
 import conformance
 
-test_contract = conformance.contract_tests("fla_attention", keyword="layer-DotProductAttention")
+test_contract = conformance.contract_tests(
+    "fla_attention", keyword="layer-DotProductAttention", expect="fla_attention"
+)
