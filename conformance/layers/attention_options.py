@@ -128,6 +128,10 @@ class AttentionOptions:
                                keyword="layer_number", reference=False)
     per_call: bool = option(False, "Forward overrules the constructor's format, mask and soft cap.",
                             layers=WithAttention, keyword="per_call", reference=False)
+    company: str = option("off", "A call with another `mask` type comes just before each call, or one with "
+                          "other `lengths` in the same tensors; or another `layer`, with another mask and "
+                          "scale, runs before backward.", "off mask lengths layer", DotProductAttention,
+                          keyword="company", reference=False)
     context: str = option("off", "`cp_comm_type` on several ranks, where `batched` is `p2p` with batched "
                           "sends. Padding makes each sequence a multiple of twice the ranks.",
                           "off p2p batched all_gather a2a", WithAttention,

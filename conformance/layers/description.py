@@ -106,6 +106,14 @@ class Layer:
         """A case's call of that number. Calls may differ in their operands and arguments."""
         return self
 
+    def earlier_call(self) -> Self | None:
+        """A call of the same module just before each of a case's, with the same tensors as its constants."""
+        return None
+
+    def later_layer(self) -> Self | None:
+        """Another module, which gets the same inputs between each forward of a case and its backward."""
+        return None
+
     @property
     def packing(self) -> tuple[tuple[str, ...], int]:
         """The inputs that are views of one tensor, and the dimension along which it is split."""

@@ -82,6 +82,9 @@ QUICK = """
     # Calls.
     queries-9+9:grows:micro-2:schedule-lifo
     queries-9+9:per_call:behind-3:layout-bshd:softcap-2
+    queries-9+9:company-mask
+    queries-9+9:company-layer
+    layout-thd:queries-5+12:company-lengths
     queries-9+9:frozen-query
     queries-9+9:frozen-key+value
     queries-9+9:schedule-retain:evaluate-no_grad

@@ -251,7 +251,9 @@ class Lowering(Phrases):
         mode = "torch.inference_mode()" if case.evaluate == "inference" else "torch.no_grad()"
         with self.under(autocast, "" if training else mode, "" if case.inside else self.region(step.event)):
             for call, operands in zip(step.calls, inputs, strict=True):
+                self.earlier_call(call)
                 self.call(call, operands)
+                self.later_layer(call)
         for call in step.calls if training else ():
             for name in self.layer.outputs:
                 self.say(f'watched.add("an earlier {name}", {variable(name, call)})', topic="watched")

@@ -13,7 +13,7 @@ from conformance.engine.drive.source import SUITE, Source
 from conformance.engine.floats import OPERAND_DTYPES
 from conformance.engine.inputs.data import Data
 from conformance.engine.inputs.memory import leading_shape, strides_of
-from conformance.layers.description import RETURNED_BIAS
+from conformance.layers.description import RETURNED_BIAS, Layer
 from conformance.layers.recipes import Code
 
 MODULES = ("layer", "second")
@@ -272,6 +272,35 @@ class Phrases(Source):
         if more and case.stream == "default" and case.also != "graphed":
             rows = [count * case.repeat for count in call.splits]
             self.say(f"suite.check_splits({more[0]}, {more[0]!r}, {rows})", topic=SUITE)
+
+    def earlier_call(self, call: Call) -> None:
+        layer = self.data.layer_of(call)
+        if (earlier := layer.earlier_call()) is None:
+            return
+
+        def fill(source: Layer) -> None:
+            for name, operand in source.constants.items():
+                if earlier.constants[name] != layer.constants[name]:
+                    self.say(f"{variable(name, call)}.copy_(torch.tensor({operand.values}))")
+
+        fill(earlier)
+        self._call_aside(MODULES[call.module], earlier, call)
+        fill(layer)
+
+    def later_layer(self, call: Call) -> None:
+        if later := self.data.layer_of(call).later_layer():
+            options = _spelled({name: repr(value) for name, value in later.keywords().items()})
+            arguments = [f"layers.{self.case.layer}", *map(str, later.sizes()), *options]
+            self.say(f"neighbour = construct({', '.join(arguments)}, device=DEVICE)")
+            self._call_aside("neighbour", later, call)
+
+    def _call_aside(self, module: str, layer: Layer, call: Call) -> None:
+        """On the operands of `call`. Its result is dropped."""
+        positional, keywords = layer.arguments(
+            {n: Code(variable(n, call)) for n in (*layer.inputs, *layer.constants)}
+        )
+        spelled = [*map(repr, positional), *(f"{name}={value!r}" for name, value in keywords.items())]
+        self.say(f"{module}({', '.join(spelled)})")
 
     def _invoke(self, module: str, arguments: list[str], name: str, taps: str) -> str:
         """Binds `name` to what the layer returns. Returns it with no list inside, for a checkpoint."""

@@ -29,6 +29,7 @@ class DotProductAttention(WithAttention):
     # Only a case sets these.
     packed: Literal["off", "heads", "columns", "kv", "qkv_layer", "kv_layer"] = "off"
     per_call: bool = False  # forward overrules the constructor
+    company: Literal["off", "mask", "lengths", "layer"] = "off"
     focus: str = ""  # the clause that the case's data are made for
     ordinary: bool = True  # its data are not a probe
 
@@ -95,6 +96,20 @@ class DotProductAttention(WithAttention):
             return positional[:apart], keywords | {"qkv_interleave_dim": dim}
         return positional, keywords
 
+    def earlier_call(self) -> Self | None:
+        if self.company == "mask":
+            return replace(self._with_other_mask(), per_call=True)
+        return self.for_call(1) if self.company == "lengths" else None
+
+    def later_layer(self) -> Self | None:
+        return replace(self._with_other_mask(), softmax_scale=0.75) if self.company == "layer" else None
+
+    def _with_other_mask(self) -> Self:
+        causal = "causal" in self.attn_mask_type
+        if self.padded:
+            return replace(self, window=[], attn_mask_type="padding" if causal else "padding_causal")
+        return replace(self, window=[], attn_mask_type="no_mask" if causal else "causal")
+
     def clauses(self, tensor: str) -> tuple[str, str]:
         if self.context_ranks > 1:
             return "CP-1", ""
@@ -117,6 +132,10 @@ class DotProductAttention(WithAttention):
         )
         if self.packed != "off" and not same_shapes:
             return "packed inputs need shapes that fit together"
+        if self.company != "off" and (self.drops or self.grows or self.attn_mask_type == "arbitrary"):
+            return "company goes with no dropout, growth or arbitrary mask"
+        if self.company == "lengths" and (self.layout != "thd" or self.queries == self.queries.turned(1)):
+            return "company-lengths needs thd and unequal lengths"
         return super().why_invalid()
 
     @property

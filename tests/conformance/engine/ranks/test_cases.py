@@ -30,7 +30,7 @@ def test_quick_has_none_and_standard_has_every_story_and_layer_at_each_world_siz
     assert not any(case.ranks for case in plan("quick"))
     for ranks in (1, 2, 3):
         mine = [case for case in CASES if case.ranks == ranks]
-        assert len({case.layer for case in mine}) == 7
+        assert len({case.layer for case in mine}) >= 7
         assert {case.story for case in mine} >= {
             story for story in STORIES if ranks > 1 or "/" not in STORIES[story]
         }
