@@ -71,7 +71,11 @@ def own(arguments):
 
 def shortened(name, *arguments):
     """The command on a few cases or one fault, or None if it cannot run here."""
-    if name == "replay" or {"CASE", "--host"} & set(arguments) or arguments[:1] == ("transformer_engine",):
+    if (
+        name in ("replay", "compare")
+        or {"CASE", "--host"} & set(arguments)
+        or arguments[:1] == ("transformer_engine",)
+    ):
         return None
     if name == "simulate":
         return [name, *own(arguments), "--", sys.executable, "-m", "pytest", "--version"]

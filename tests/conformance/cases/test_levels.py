@@ -17,9 +17,9 @@ WITH_ROWS = [layer for layer in LAYERS if DESCRIPTIONS[layer].has_rows]
 
 # For each level: how many ids its file had when this was last brought up to date, and their hash.
 PINNED = {
-    "quick": (1761, "4f30f33eaf071491"),
-    "standard": (3534, "78247c0b85436b7e"),
-    "full": (80, "66db260b0dc222bc"),
+    "quick": (2013, "79dd1121d83f4ff4"),
+    "standard": (4616, "d3307b682df74c2f"),
+    "full": (121, "6e865c02d328895a"),
 }
 
 

@@ -140,7 +140,8 @@ def test_a_script_gives_the_bits_that_the_suite_saw(monkeypatch, tmp_path):
     for case in sample_of_cases():
         number = next(step for step in reversed(program(case)) if step.calls).calls[-1].index + 1
         states = new_judge(case, subject, CPU, FindingLog()).loop.states
-        names = [f"output_{number}", f"input_{number}.grad", *(s.buffer for s in states if s.has_main_grad)]
+        names = [f"output_{number}", *(f"{name}_{number}.grad" for name in case.description.inputs)]
+        names += [state.buffer for state in states if state.has_main_grad]
         names += [state.grad_expression for state in states if not state.grad_is_arbitrary]
         record, seen = failing_at_the_end(case, monkeypatch, f"[{', '.join(names)}]")
         for script in scripts.standalone(record, subject, CPU):

@@ -14,10 +14,12 @@ import torch
 from triton.tools.ragged_tma import create_ragged_descriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fastimpl import runtime
+from fastimpl import runtime, simulator
+from fastimpl.runtime import Kernel
+from fastimpl.tensor_map import TensorMap
 from tests.fastimpl.simulator import gluon_kernels
 from tests.fastimpl.simulator import triton_kernels as kernels
-from tests.fastimpl.simulator.compilers import Descriptor, TritonLaunch, cuda_kernel
+from tests.fastimpl.simulator.compilers import KERNELS, Descriptor, TritonLaunch, cuda_kernel
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 E4M3, E5M2, INT8 = torch.float8_e4m3fn, torch.float8_e5m2, torch.int8
@@ -318,4 +320,41 @@ def votes_of_warps_and_blocks(arch):
         counters = cuda_kernel("votes.cu", "votes", arch)((1,), (96,), (flags, answers))
         for warp, of_warp in zip(flags.bool().view(3, 32), answers, strict=True):
             assert of_warp.tolist() == [[raised, raised > 0, raised == 96, warp.any(), warp.all()]] * 32
+    return counters
+
+
+@witness(("sm_80",))
+def atomics_and_a_warps_maximum(arch):
+    values = 3 * torch.arange(64, dtype=torch.int32).roll(9) % 29
+    total, answers = torch.zeros(1, dtype=torch.int32), torch.empty(2, 32, 2, dtype=torch.int32)
+    counters = cuda_kernel("votes.cu", "tallies", arch)((1,), (64,), (values, total, answers))
+    assert total == values.sum()
+    flags = sum(1 << value for value in set(values.tolist()))
+    assert answers.tolist() == [[[flags, max(warp)]] * 32 for warp in values.view(2, 32).tolist()]
+    return counters
+
+
+@witness(("sm_90a",))
+def handover_at_a_named_barrier(arch):
+    values, out = torch.arange(32, dtype=torch.int32), torch.empty(32, dtype=torch.int32)
+    box = TensorMap.of(torch.zeros(1, 1, 1, 4), (1, 1, 1, 4))
+    counters = cuda_kernel("handover.cu", "handover", arch)((1,), (64,), (box, values, out))
+    assert torch.equal(out, values.flip(0))
+    return counters
+
+
+@witness(*((width, name) for width in (32, 48, 96, 192) for name in ("bf16", "f16")))
+def product_of_another_width(width, name):
+    dtype, sums = torch.bfloat16 if name == "bf16" else torch.float16, range(width // 2)
+    a, b, d = integers(64, 16, dtype=dtype), integers(width, 16, dtype=dtype), torch.empty(64, width)
+    macros = (
+        f"#define N {width}\n#define FORM m64n{width}k16.f32.{name}.{name}\n"
+        f"#define SUMS {', '.join(f'sum{i}' for i in sums)}\n"
+        f"#define STORES {' '.join(f'STORE({i})' for i in sums)}\n"
+    )
+    source = Kernel(f'{macros}#include "wide_product.cu"\n', "wide_product", include_dirs=[KERNELS])
+    counters = simulator.load(source.compile("sm_90a").ptx).get_function("wide_product")(
+        (1,), (128,), (a, b, d)
+    )
+    assert torch.equal(d, a.float() @ b.float().T)
     return counters

@@ -24,13 +24,17 @@ from conformance.runs import expectations
 
 CASES = [case for case in plan("standard") if case.ranks]
 CPU = parse_device("cpu")
+# A softmax cannot be exact, so those layers are judged on ranks by bounds, and on other data.
+EXACT = {"GroupedLinear", "LayerNorm", "LayerNormLinear", "LayerNormMLP", "Linear", "RMSNorm"}
+INEXACT = {"MultiheadAttention", "TransformerLayer", "parallel_cross_entropy"}
 
 
 def test_quick_has_none_and_standard_has_every_story_and_layer_at_each_world_size():
     assert not any(case.ranks for case in plan("quick"))
     for ranks in (1, 2, 3):
         mine = [case for case in CASES if case.ranks == ranks]
-        assert len({case.layer for case in mine}) >= 7
+        with_context = {"DotProductAttention"} if ranks > 1 else set()
+        assert {case.layer for case in mine} == EXACT | INEXACT | with_context | {"ShardedModule"}
         assert {case.story for case in mine} >= {
             story for story in STORIES if ranks > 1 or "/" not in STORIES[story]
         }
@@ -86,7 +90,7 @@ def test_real_fsdp_breaks_just_what_its_expectations_say(name, smallest):
 
 def test_the_parallel_data_are_exact_in_every_dtype_and_never_all_zero():
     for case in CASES:
-        if case.ranks == 2 and case.layer != "ShardedModule" and not case.fp8:
+        if case.ranks == 2 and case.layer in EXACT and not case.fp8:
             narrow, wide = (
                 parallel.play(reference_loop(ShardData(case, 0, 1), dtype), parallel.RankResult()).iterations[
                     0

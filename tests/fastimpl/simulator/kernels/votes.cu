@@ -11,3 +11,16 @@ KERNEL votes(const int* flags, int* answers) {
   mine[3] = __any_sync(~0u, flag) != 0;
   mine[4] = __all_sync(~0u, flag) != 0;
 }
+
+// Likewise for a counter in global memory, flags in shared memory, and a warp's maximum.
+KERNEL tallies(const u32* values, u32* total, u32* answers) {
+  __shared__ u32 flags;
+  const u32 value = values[threadIdx.x];
+  if (threadIdx.x == 0) flags = 0;
+  __syncthreads();
+  atomicAdd(total, value);
+  atomicOr(&flags, 1u << value % 32);
+  __syncthreads();
+  answers[2 * threadIdx.x] = flags;
+  answers[2 * threadIdx.x + 1] = __reduce_max_sync(~0u, value);
+}
