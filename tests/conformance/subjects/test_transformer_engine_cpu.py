@@ -52,6 +52,13 @@ FAULTS = {
     "BUG-41": ("MultiheadAttention:width-8:layout-thd:gap-1:rope-whole:unhinted", "TL-4"),
     "BUG-42": ("TransformerLayer:width-8:drop_path-1", "TL-2"),
 }
+ATTENTION = (
+    "DotProductAttention",
+    "MultiheadAttention",
+    "RotaryPositionEmbedding",
+    "TransformerLayer",
+    "apply_rotary_pos_emb",
+)
 TRITON_FAULTS = {"BUG-50", "BUG-51"}  # test_transformer_engine_triton.py meets these
 BEYOND_QUICK = {"BUG-33", "BUG-34", "BUG-42"}
 FP8_FAULTS = {"BUG-24", "BUG-25"}  # the subject has no FP8, so only their reproducers show them
@@ -81,7 +88,7 @@ def test_the_quick_level_passes_with_the_known_failures_and_meets_each(tmp_path,
     met = {(name, clause) for record in records for name in record.expected for clause in record.clauses}
     found = {bug(e.reason) for e in header.expectations if (e.name, e.clause) in met}
     assert found == set(FAULTS) - BEYOND_QUICK
-    assert {record.layer for record in records if record.outcome == "pass"} == set(LAYERS)
+    assert {record.layer for record in records if record.outcome == "pass"} == {*LAYERS, *ATTENTION}
 
 
 @pytest.mark.soak
