@@ -1,4 +1,4 @@
-"""The contract's cases as items of the user's own pytest run. See docs/subjects.md."""
+"""The contract's cases as items of the user's own pytest run. See docs/reference/subjects.md."""
 
 import functools
 import os

@@ -19,7 +19,7 @@ from fastimpl.sharding import tensor_parallel
 
 
 class GroupedLinear(GemmLayer):
-    """yᵢ = xᵢ Wᵢᵀ + bᵢ for each expert, with Transformer Engine's arguments (docs/layers.md)."""
+    """yᵢ = xᵢ Wᵢᵀ + bᵢ for each expert, with Transformer Engine's arguments (docs/reference/layers.md)."""
 
     def __init__(
         self,

@@ -87,7 +87,7 @@ class _LayerNormLinearCall(Call):
 
 
 class LayerNormLinear(NormGemmLayer, DenseLayer):
-    """y = norm(x) Wᵀ + b, with Transformer Engine's arguments (docs/layers.md)."""
+    """y = norm(x) Wᵀ + b, with Transformer Engine's arguments (docs/reference/layers.md)."""
 
     def __init__(
         self,

@@ -86,7 +86,7 @@ class _LayerNormMLPCall(Call):
 
 
 class LayerNormMLP(NormGemmLayer):
-    """y = fc2(activation(fc1(norm(x)))), with Transformer Engine's arguments (docs/layers.md)."""
+    """y = fc2(activation(fc1(norm(x)))), with Transformer Engine's arguments (docs/reference/layers.md)."""
 
     def __init__(
         self,

@@ -98,7 +98,7 @@ class DenseLayer(GemmLayer):
 
 
 class Linear(DenseLayer):
-    """y = x Wᵀ + b, with Transformer Engine's arguments (docs/layers.md)."""
+    """y = x Wᵀ + b, with Transformer Engine's arguments (docs/reference/layers.md)."""
 
     def __init__(
         self,

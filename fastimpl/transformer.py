@@ -23,7 +23,7 @@ from fastimpl.residual import bias_dropout_add
 
 
 class TransformerLayer(Composite):
-    """x += dropout(attention(norm(x))); x += dropout(mlp(norm(x))), and its variants (docs/attention.md)."""
+    """x += dropout(attention(norm(x))); x += dropout(mlp(norm(x))), and its variants."""
 
     def __init__(
         self,

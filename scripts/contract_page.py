@@ -1,4 +1,4 @@
-"""Writes docs/contract.md from the clauses and the options of a case. A test keeps the page current."""
+"""Writes docs/reference/contract.md from the clauses and the options of a case."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from conformance.contract import CLAUSES
 from conformance.layers.options import OPTIONS
 from conformance.layers.registry import LAYERS
 
-PAGE = Path(__file__).parent.parent / "docs" / "contract.md"
+PAGE = Path(__file__).parent.parent / "docs/reference/contract.md"
 
 INTRODUCTION = """\
 # The contract
@@ -15,7 +15,7 @@ INTRODUCTION = """\
 <!-- Written by `python scripts/contract_page.py`. Edit contract.py or layers/options.py instead. -->
 
 The contract constrains what a caller can observe and relies on. It never asks for a subject's internals or
-its error wording. The kinds are explained in [How verdicts are reached](verdicts.md), and claims in
+its error wording. The kinds are explained in [How verdicts are reached](../internals/verdicts.md), and claims in
 [Checking your own layers](subjects.md#declarations).
 
 ## Clauses

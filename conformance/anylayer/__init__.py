@@ -1,4 +1,4 @@
-"""Judges any module or function against its plain PyTorch twin, with no tolerance. See docs/any-layer.md."""
+"""Judges any module or function against its plain PyTorch twin, with no tolerance."""
 
 import warnings
 from collections.abc import Callable, Collection

@@ -1,4 +1,4 @@
-"""bench.json and faults.json: results that the page shows when they lie beside it. See docs/report.md."""
+"""bench.json and faults.json: results that the page shows when they lie beside it."""
 
 import json
 from dataclasses import dataclass, field

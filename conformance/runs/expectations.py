@@ -1,4 +1,4 @@
-"""Known failures: each entry is a clause, the cases that it concerns and a reason. See docs/formats.md."""
+"""Known failures: each entry is a clause, the cases that it concerns and a reason."""
 
 import functools
 import re

@@ -1,4 +1,4 @@
-"""results.jsonl: a header line, then one line per (case, device) as it ends. See docs/formats.md."""
+"""results.jsonl: a header line, then one line per (case, device) as it ends."""
 
 import contextlib
 import dataclasses

@@ -67,7 +67,7 @@ def check_states(name: str, states: Any, hidden_size: int, format: str) -> None:
 
 
 class MultiheadAttention(Composite):
-    """proj(attention(Q, K, V)), with Transformer Engine's arguments and children (docs/attention.md)."""
+    """proj(attention(Q, K, V)), with Transformer Engine's arguments and children."""
 
     def __init__(
         self,

@@ -91,7 +91,9 @@ def test_files_and_classes_have_a_twin_or_a_reason(one, other):
 
 @pytest.mark.parametrize("folder", ["refimpl", "fastimpl", "conformance/faults"])
 def test_every_id_that_the_source_cites_is_defined(folder):
-    upstream_faults = re.findall(r"\bBUG-\d+", (ROOT / "docs/upstream-faults.md").read_text(encoding="utf-8"))
+    upstream_faults = re.findall(
+        r"\bBUG-\d+", (ROOT / "docs/reference/upstream-faults.md").read_text(encoding="utf-8")
+    )
     families = "|".join({"BUG", *(clause.partition("-")[0] for clause in CLAUSES)})
     files = [path for path in (ROOT / folder).rglob("*") if path.suffix in (".py", ".toml", ".cu", ".cuh")]
     cited = {name for path in files for name in re.findall(rf"\b(?:{families})-\d+", path.read_text("utf-8"))}

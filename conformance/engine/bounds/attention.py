@@ -2,7 +2,7 @@
 
 Ball arithmetic would lose what makes a softmax stable: an error that a whole row shares, in its denominator
 or in D, moves a result only by that much of the result itself. So each computed weight is written as
-(P + own) (1 + shared), and the two errors are followed apart. docs/verdicts.md has the derivation.
+(P + own) (1 + shared), and the two errors are followed apart. docs/internals/verdicts.md has the derivation.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Attention that never forms the score matrix. docs/attention-kernels.md describes the kernels."""
+"""Attention that never forms the score matrix. docs/internals/attention-kernels.md describes the kernels."""
 
 from fastimpl.kernels.attention.calls import Gradients, backward, forward, variants
 from fastimpl.kernels.attention.problem import Problem, Sequences, aligned

@@ -1,4 +1,4 @@
-"""The catch rate and the false alarms of `check`. The soak test prints the figures of docs/any-layer.md."""
+"""The catch rate and the false alarms of `check`. The soak test prints the manual's figures."""
 
 import contextlib
 import itertools

@@ -1,4 +1,4 @@
-"""Other people's ops go through `check` on the pretend GPU. `-s -m soak` prints docs/any-layer.md's table."""
+"""Other people's ops go through `check` on the pretend GPU. `-s -m soak` prints the manual's table."""
 
 import os
 import subprocess

@@ -1,4 +1,4 @@
-"""The memory that a check takes. `pytest -s -m soak` prints the figures of docs/any-layer.md."""
+"""The memory that a check takes. `pytest -s -m soak` prints the figures of docs/reference/check.md."""
 
 import os
 import subprocess

@@ -43,7 +43,12 @@ def test_the_bound_has_a_formula_of_its_own_that_agrees_with_the_reference(case)
 
 def test_each_gradient_is_bounded_within_a_few_dozen_roundings_of_its_size():
     unit = torch.finfo(torch.bfloat16).eps / 2
-    most = {"output": 4, "query.grad": 12, "key.grad": 30, "value.grad": 10}  # docs/attention-checks.md
+    most = {
+        "output": 4,
+        "query.grad": 12,
+        "key.grad": 30,
+        "value.grad": 10,
+    }  # docs/internals/attention-checks.md
     for name, allowed in intervals("DotProductAttention:queries-128:heads-1").items():
         assert allowed.error.norm() < most[name] * unit * allowed.exact.norm()
 

@@ -1,4 +1,4 @@
-"""A layer is added as `docs/contributing.md` says: one description and its reference, and no other edit."""
+"""A layer is added as the manual says: one description and its reference, and no other edit."""
 
 import json
 import os

@@ -257,6 +257,6 @@ def test_failures_without_a_pattern_cost_a_bounded_number_of_searches(monkeypatc
 
 
 def test_the_documented_example_can_match():
-    page = (Path(__file__).parents[3] / "docs" / "formats.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/reference/formats.md").read_text()
     described = expectations.describe(parse(page.partition("```toml\n")[2].partition("```")[0]), [])
     assert [(entry.clause, entry.unmatchable) for entry in described] == [("MG-1", ""), ("RUN-1", "")]

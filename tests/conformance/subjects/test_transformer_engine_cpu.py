@@ -17,7 +17,7 @@ from tests.conformance.runner.harness import ROOT, case_options, finish, start
 from tests.peers import peer_folder
 from tests.refimpl.builders import GEMM_LAYERS, LAYERS
 
-PAGE = ROOT / "docs" / "upstream-faults.md"
+PAGE = ROOT / "docs/reference/upstream-faults.md"
 FAULTS = {
     "BUG-1": ("Linear:frozen-weight", "GRAD-1"),
     "BUG-2": ("Linear:data-integers:delay-each:micro-2", "DW-3"),

@@ -27,7 +27,7 @@ SYNCHRONISES = re.compile(
     r"(bar|barrier|fence|membar)\.|mbarrier\.t\w+_wait|wgmma\.fence|.*\.wait_(group|all)"
 )
 
-# Patterns for the sites whose removal cannot be seen. docs/simulator.md gives the reasons.
+# Patterns for the sites whose removal cannot be seen. docs/internals/simulator.md gives the reasons.
 UNSEEN = (
     r"^fence\.proxy\.async\S* at [^<]*< pipeline\.cuh: fence_for_async_proxy",
     r"^bar\.warp\.sync .* // Only the lane that issued the stores",

@@ -98,7 +98,7 @@ def test_the_stored_sample_meets_the_goal():
 
 
 def test_the_manual_has_the_stored_figures():
-    assert figures.table(STORED) in (Path(__file__).parents[4] / "docs" / "faults.md").read_text()
+    assert figures.table(STORED) in (Path(__file__).parents[4] / "docs/internals/faults.md").read_text()
 
 
 @pytest.mark.soak
