@@ -15,8 +15,8 @@ INTRODUCTION = """\
 <!-- Written by `python scripts/contract_page.py`. Edit contract.py or layers/options.py instead. -->
 
 The contract constrains what a caller can observe and relies on. It never asks for a subject's internals or
-its error wording. The kinds are explained in [How verdicts are reached](../internals/verdicts.md), and claims in
-[Checking your own layers](subjects.md#declarations).
+its error wording. The kinds are explained in [How verdicts are reached](../internals/verdicts.md),
+and claims in [Checking your own layers](subjects.md#declarations).
 
 ## Clauses
 
