@@ -17,7 +17,7 @@ import conformance
 import fastimpl
 import refimpl
 from conformance.engine.judge import patterns
-from conformance.live import shadow as shadow_module
+from conformance.live import watcher
 from tests.conformance.live import planted
 from tests.conformance.live.planted import WIDTH, Block, give_main_grads, train
 
@@ -191,14 +191,14 @@ def test_checkpointed_layers_are_judged_and_their_inputs_are_not_kept(reentrant)
 
 def test_one_layers_copies_live_at_a_time(monkeypatch):
     copies, most = [], []
-    judge = shadow_module.judge
+    judge = watcher.judge
 
     def counting(observation):
         most.append(sum(ref() is not None for ref in copies))
         copies.extend(weakref.ref(t) for t in (*observation.found.values(), *observation.before.values()))
         return judge(observation)
 
-    monkeypatch.setattr(shadow_module, "judge", counting)
+    monkeypatch.setattr(watcher, "judge", counting)
     model = Block(refimpl, torch.float32, fuse_wgrad_accumulation=True)
     with shadow(model):
         train(model, torch.float32)
