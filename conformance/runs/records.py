@@ -81,6 +81,9 @@ class Record:
     size: int = 0  # orders cases from simple to complex
     seconds: float = 0.0
     expected: list[str] = field(default_factory=list)  # the entries of --expect that select this case
+    presumed: list[str] = field(default_factory=list)  # of those, the ones that were written for other cases
+    lacks: list[str] = field(default_factory=list)  # the options that make it unsupported, as in its id
+    reduced: str = ""  # the id of the case without them, which has a record of its own
 
     def simplicity(self) -> tuple[int, int, str, str]:
         """A sort key that puts the smallest case first."""

@@ -68,6 +68,7 @@ class Header:
     multi_device: list[str] = field(default_factory=list)  # the cases that take all of a host's GPUs
     planned: list[tuple[str, str]] = field(default_factory=list)  # (case, device)
     loaded: bool = True  # False until the subject is imported; until then nothing is planned
+    reduced: list[str] = field(default_factory=list)  # the planned cases that only stand in for others
 
     def absent_shards(self) -> int:
         present = Counter(total for number, total in set(self.shards) if 1 <= number <= total)
@@ -87,9 +88,18 @@ class Run:
         return [device for device in self.header.devices if device.name in names or not names]
 
     def unfinished(self) -> list[tuple[str, str]]:
-        """The planned (case, device) items that have no record."""
+        """The (case, device) items that have no record: planned ones, and reduced ones yet to be planned."""
         done = {(record.case, record.device) for record in self.records}
-        return [item for item in self.header.planned if item not in done]
+        planned = {case for case, _ in self.header.planned}
+        owed = {r.reduced: r.device for r in self.records if r.reduced and r.reduced not in planned}
+        return [item for item in (*self.header.planned, *owed.items()) if item not in done]
+
+    def originals(self) -> dict[str, list[str]]:
+        """For each case that others were reduced to, those others."""
+        found = defaultdict(list)
+        for reduced, original in sorted({(r.reduced, r.case) for r in self.records if r.reduced}):
+            found[reduced].append(original)
+        return dict(found)
 
     def simulated_devices(self) -> set[str]:
         """Those that the header or a record marks as simulated."""
@@ -231,6 +241,7 @@ def _merged_header(headers: list[Header]) -> Header:
         return " / ".join(dict.fromkeys(value for value in values if value))
 
     names = dict.fromkeys(name for header in headers for name in header.versions)
+    chosen = set().union(*({case for case, _ in h.planned}.difference(h.reduced) for h in headers))
     return dataclasses.replace(
         headers[0],
         level=joined(h.level for h in headers),
@@ -246,6 +257,7 @@ def _merged_header(headers: list[Header]) -> Header:
         clauses={clause: title for h in headers for clause, title in h.clauses.items()},
         multi_device=sorted({case for h in headers for case in h.multi_device}),
         planned=list(dict.fromkeys(item for h in headers for item in h.planned)),
+        reduced=sorted({case for h in headers for case in h.reduced} - chosen),
     )
 
 
