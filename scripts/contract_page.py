@@ -1,51 +1,86 @@
-"""Writes docs/reference/contract.md from the clauses and the options of a case."""
+"""Writes the manual's pages of clauses and of options from their declarations."""
 
 from pathlib import Path
 
 from conformance.cases.case import spell
 from conformance.contract import CLAUSES
-from conformance.layers.options import OPTIONS
-from conformance.layers.registry import LAYERS
+from conformance.layers.option import Option
+from conformance.layers.options import OPTIONS, Options
+from conformance.layers.registry import CLASSES
 
-PAGE = Path(__file__).parent.parent / "docs/reference/contract.md"
+REFERENCE = Path(__file__).parent.parent / "docs/reference"
 
-INTRODUCTION = """\
+CONTRACT = """\
 # The contract
 
-<!-- Written by `python scripts/contract_page.py`. Edit contract.py or layers/options.py instead. -->
+<!-- Written by `python scripts/contract_page.py`. Edit conformance/contract.py instead. -->
 
-The contract constrains what a caller can observe and relies on. It never asks for a subject's internals or
-its error wording. The kinds are explained in [How verdicts are reached](../internals/verdicts.md),
-and claims in [Checking your own layers](subjects.md#declarations).
+These are the rules that a layer must keep. They constrain only what a caller can observe, and never a layer's
+internals or the wording of its errors. Every failure names the clause that it breaks.
 
-## Clauses
+The last column says [how a clause is judged](../internals/verdicts.md). Some clauses apply only to a subject
+that makes a [claim](subjects.md#declarations). The [glossary](../glossary.md) explains the other words.
 
 | Id | Clause | Kinds |
 |---|---|---|"""
 
-CASES = """
-## Case ids
+CASES = """\
+# Case ids and options
 
-An id is a layer, followed by each option that differs from its default:
-`Linear:dtype-fp32:rows-33:fused`. A list is joined with `+`, and a switch is on if it is named.
-An id rebuilds its case bit for bit on any machine and in any release. `conformance run --case ID` runs one
-that no level holds.
+<!-- Written by `python scripts/contract_page.py`. Edit conformance/layers/*_options.py instead. -->
 
-| Option | Default | Other values | Meaning | Layers |
-|---|---|---|---|---|"""
+A case's id is a layer, followed by each option that differs from its default.
+`Linear:dtype-fp32:rows-33:fused` is a `Linear` in fp32, with 33 rows and fused weight-gradient accumulation.
+A switch is on if it is named, and a list is joined with `+`, as in `splits-16+0+32`.
+
+An id rebuilds its case bit for bit, on any machine and in any release. `conformance run --case ID` runs it,
+even if no level holds it. Options that do not go together are refused with the reason."""
+
+SECTIONS = {
+    "LayerOptions": "The layer and its inputs",
+    "LoopOptions": "The training loop",
+    "FeatureOptions": "FP8, ranks and rarer arguments",
+    "AttentionOptions": "Attention and rotary embeddings",
+    "ExpertOptions": "Experts and cross-entropy",
+    "CompositeOptions": "MultiheadAttention and TransformerLayer",
+}
 
 
-def page() -> str:
-    lines = [INTRODUCTION]
-    lines += [f"| {c.id} | **{c.title}.** {c.text} | {', '.join(c.kinds)} |" for c in CLAUSES.values()]
-    lines.append(CASES)
-    for name, spec in OPTIONS.items():
-        others = ", ".join(choice for choice in spec.choices if choice != spec.default)
-        layers = spec.layers
-        where = "all" if set(layers) == set(LAYERS) else ", ".join(sorted(layers))
-        lines.append(f"| `{name}` | {spell(spec.default)} | {others} | {spec.about} | {where} |")
+def contract() -> str:
+    rows = [f"| {c.id} | **{c.title}.** {c.text} | {', '.join(c.kinds)} |" for c in CLAUSES.values()]
+    return "\n".join([CONTRACT, *rows]) + "\n"
+
+
+def options() -> str:
+    lines = [CASES]
+    for family in reversed(Options.__bases__):
+        lines += ["", f"## {SECTIONS[family.__name__]}", "", "| Option | Meaning | Layers |", "|---|---|---|"]
+        lines += [_row(name, OPTIONS[name]) for name in family.__annotations__ if name in OPTIONS]
     return "\n".join(lines) + "\n"
 
 
+def _row(name: str, option: Option) -> str:
+    needs_no_default = option.default is False or option.default in option.meanings
+    default = "" if needs_no_default else f" Default: {spell(option.default)}."
+    values = "".join(
+        f"<br>`{value}`{' (default)' if value == option.default else ''}: {meaning}"
+        for value, meaning in option.meanings.items()
+    )
+    return f"| `{name}` | **{option.title}.** {option.about}{default}{values} | {_layers(option)} |"
+
+
+def _layers(option: Option) -> str:
+    """By those that have it, or by those that do not, whichever are fewer."""
+    without = [layer for layer in CLASSES if layer not in option.layers]
+    if len(without) >= len(option.layers):
+        return ", ".join(option.layers)
+    return f"all but {', '.join(without)}" if without else "all"
+
+
+def pages() -> dict[Path, str]:
+    return {REFERENCE / "contract.md": contract(), REFERENCE / "options.md": options()}
+
+
 if __name__ == "__main__":
-    PAGE.write_text(page())
+    for path, text in pages().items():
+        path.write_text(text)

@@ -140,5 +140,6 @@ def test_the_readme_lists_every_page():
     ] == []
 
 
-def test_the_contract_page_is_current():
-    assert contract_page.PAGE.read_text() == contract_page.page(), "run python scripts/contract_page.py"
+def test_the_generated_pages_are_current():
+    for path, text in contract_page.pages().items():
+        assert path.read_text() == text, "run python scripts/contract_page.py"

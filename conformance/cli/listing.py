@@ -22,10 +22,10 @@ def command(what: str, level: str, keyword: str) -> None:
             _paragraph(f"{clause.id}  {clause.title} ({', '.join(clause.kinds)})", clause.text)
     elif what == "options":
         for name, option in OPTIONS.items():
-            values = ", ".join(option.choices)
             only = "" if set(option.layers) >= set(LAYERS) else f" For {', '.join(option.layers)}."
-            text = option.about + (f" Values: {values}." if values else "") + only
-            _paragraph(f"{name}  (default {spell(option.default)})", text)
+            _paragraph(f"{name}  (default {spell(option.default)})", f"{option.title}. {option.about}{only}")
+            for value, meaning in option.meanings.items():
+                click.echo(f"      {value}: {meaning}")
     else:
         click.echo("".join(f"{case.id}\n" for case in select(level, keyword)), nl=False)
 

@@ -58,36 +58,110 @@ def _targets(c: Any) -> dict[str, Any]:
 @dataclass(frozen=True)
 class ExpertOptions:
     # fmt: off
-    tokens: int = option(12, "The tokens to route. Cross-entropy has two rows of logits for each.",
-                         layers=(WithRoutes, ParallelCrossEntropy), size=True)
-    experts: int = option(5, "The experts to choose from.", layers=WithRoutes, keyword="experts", size=True)
-    top: int = option(3, "How many experts a token chooses.", layers=WithRoutes, keyword="top", size=True)
-    routes: str = option("gaps", "Some choices, tokens and one expert are left out; or none is; or all "
-                         "tokens choose the last experts; or nothing is routed.", "gaps full skewed none",
-                         WithRoutes, keyword=_choices)
-    routing_as: str = option("mask", "The routing map is an int32 mask, a bool mask, or an index map; with "
-                             "`inferred`, its `num_out_tokens` is 0.", "mask bool index inferred", WithRoutes,
-                             keyword="form")
-    spare: int = option(0, "The rows asked for beyond those that are routed.", layers=WithRoutes,
-                        keyword=lambda c: {"spare": c.spare - c.dropped}, size=True)
-    dropped: int = option(0, "How many fewer rows an index map asks for.", layers=WithRoutes, size=True)
-    weighted: bool = option(False, "`merging_probs` is given.", layers=MoeUnpermute, keyword="weighted")
-    narrow_probs: bool = option(False, "The probabilities have the activation dtype, not fp32.",
-                                layers=(MoePermuteWithProbs, MoeUnpermute, MoeSortChunksWithProbs),
-                                keyword=_probs)
-    chunks: tuple[int, ...] = option((3, 0, 16, 5), "Rows of each chunk or expert.", layers=WithChunks,
-                                     keyword=_chunks, size=True)
-    order: str = option("shuffled", "`sorted_index`.", "shuffled kept", ChunkSort, keyword=_order)
-    align: int = option(0, "`align_size`. With 0 it is left out.", layers=WithPadding,
-                        keyword=lambda c: {"align_size": c.align or None}, size=True)
+    tokens: int = option(
+        12, "Tokens", "The tokens to route. Cross-entropy has two rows of logits for each.",
+        layers=(WithRoutes, ParallelCrossEntropy), size=True,
+    )
+    experts: int = option(
+        5, "Experts", "The experts to choose from.",
+        layers=WithRoutes, keyword="experts", size=True,
+    )
+    top: int = option(
+        3, "Experts for each token", "How many experts a token chooses (top-k).",
+        layers=WithRoutes, keyword="top", size=True,
+    )
+    routes: str = option(
+        "gaps", "Routing", "Which experts the tokens choose.",
+        {
+            "gaps": "random choices, with some choices, some tokens and one expert left out",
+            "full": "random choices, with none left out",
+            "skewed": "all tokens choose the last experts",
+            "none": "no token is routed",
+        },
+        layers=WithRoutes, keyword=_choices,
+    )
+    routing_as: str = option(
+        "mask", "Routing map", "The form of the routing map.",
+        {
+            "mask": "an int32 mask of tokens by experts",
+            "bool": "a boolean mask of tokens by experts",
+            "index": "a list of experts for each token (`map_type` is `index`)",
+            "inferred": "an index map, with `num_out_tokens` 0",
+        },
+        layers=WithRoutes, keyword="form",
+    )
+    spare: int = option(
+        0, "Spare rows", "The rows asked for beyond those that are routed.",
+        layers=WithRoutes, keyword=lambda c: {"spare": c.spare - c.dropped}, size=True,
+    )
+    dropped: int = option(
+        0, "Dropped rows", "How many fewer rows an index map asks for than are routed.",
+        layers=WithRoutes, size=True,
+    )
+    weighted: bool = option(
+        False, "Weighted merge",
+        "Rows are weighted by their probabilities as they are added (`merging_probs`).",
+        layers=MoeUnpermute, keyword="weighted",
+    )
+    narrow_probs: bool = option(
+        False, "Narrow probabilities", "The probabilities have the activation dtype, not fp32.",
+        layers=(MoePermuteWithProbs, MoeUnpermute, MoeSortChunksWithProbs), keyword=_probs,
+    )
+    chunks: tuple[int, ...] = option(
+        (3, 0, 16, 5), "Rows of each chunk", "The rows of each chunk or expert.",
+        layers=WithChunks, keyword=_chunks, size=True,
+    )
+    order: str = option(
+        "shuffled", "Order of the chunks", "`sorted_index`.",
+        {
+            "shuffled": "the chunks change places in one cycle",
+            "kept": "the chunks keep their order",
+        },
+        layers=ChunkSort, keyword=_order,
+    )
+    align: int = option(
+        0, "Alignment", "`align_size`. With 0 it is left out.",
+        layers=WithPadding, keyword=lambda c: {"align_size": c.align or None}, size=True,
+    )
 
-    smoothing: str = option("0", "`label_smoothing`.", "0 1e-1 1", ParallelCrossEntropy,
-                            keyword=lambda c: {"label_smoothing": float(c.smoothing)})
-    mean: bool = option(False, "`reduce_loss`.", layers=ParallelCrossEntropy, keyword="reduce_loss")
-    ignored: str = option("some", "The rows whose target is `ignore_idx`. With `own`, that is a class.",
-                          "some none all own", ParallelCrossEntropy, keyword=_targets)
-    logits: str = option("normal", "Their distribution. `blocked` has -inf for seven eighths of the classes, "
-                         "and `poisoned` has NaN in the rows that are ignored.",
-                         "normal shifted negative peaked rising blocked poisoned", ParallelCrossEntropy)
-    spend: bool = option(False, "`overwrite_input`.", layers=ParallelCrossEntropy, keyword="overwrite_input")
+    smoothing: str = option(
+        "0", "Label smoothing", "`label_smoothing`.",
+        {
+            "0": "no label smoothing",
+            "1e-1": "a tenth of the target is spread over all classes",
+            "1": "the target is uniform",
+        },
+        layers=ParallelCrossEntropy, keyword=lambda c: {"label_smoothing": float(c.smoothing)},
+    )
+    mean: bool = option(
+        False, "Mean loss", "The result is the mean over the rows that are not ignored (`reduce_loss`).",
+        layers=ParallelCrossEntropy, keyword="reduce_loss",
+    )
+    ignored: str = option(
+        "some", "Ignored rows", "The rows whose target is `ignore_idx`.",
+        {
+            "some": "about every fifth row is ignored",
+            "none": "no row is ignored",
+            "all": "every row is ignored",
+            "own": "some rows are ignored, and `ignore_idx` is a real class",
+        },
+        layers=ParallelCrossEntropy, keyword=_targets,
+    )
+    logits: str = option(
+        "normal", "Logits", "The values of the logits.",
+        {
+            "normal": "Gaussian noise",
+            "shifted": "near 200, whose exponential overflows fp32",
+            "negative": "near -200, whose exponential is 0 in fp32",
+            "peaked": "rows are by turns sure of the target, and sure of another class",
+            "rising": "they rise along the row, so the running maximum keeps changing",
+            "blocked": "-inf for seven eighths of the classes",
+            "poisoned": "NaN in the rows that are ignored",
+        },
+        layers=ParallelCrossEntropy,
+    )
+    spend: bool = option(
+        False, "Logits overwritten", "The layer may write the gradient over the logits (`overwrite_input`).",
+        layers=ParallelCrossEntropy, keyword="overwrite_input",
+    )
     # fmt: on

@@ -14,8 +14,9 @@ Bases = type[Layer] | tuple[type[Layer], ...]
 @dataclass(frozen=True)
 class Option:
     default: Any
-    about: str
-    choices: list[str]  # none for a switch or a number
+    title: str  # in words
+    about: str  # of a switch, what holds if it is on
+    meanings: dict[str, str]  # of each value. A switch and a number have none
     layers: tuple[str, ...]
     keyword: str | Keywords | None  # the description's field or the constructor's keyword that it sets
     recipe_keyword: Keywords | None  # those that it sets in the case's recipe
@@ -23,11 +24,16 @@ class Option:
     ordered: bool  # its words are a sequence, and not a set
     size: bool  # a number, or several, that `explain` may make smaller
 
+    @property
+    def choices(self) -> list[str]:
+        return list(self.meanings)
+
 
 def option(
     default: Any,
+    title: str,
     about: str,
-    choices: str = "",
+    meanings: dict[str, str] | None = None,
     layers: Bases = Layer,
     unless: Bases = (),
     keyword: str | Keywords | None = None,
@@ -44,6 +50,6 @@ def option(
         if (kind in bases if kind.wraps else issubclass(kind, bases) and not issubclass(kind, unless))
     )
     declared = Option(
-        default, about, choices.split(), names, keyword, recipe_keyword, reference, ordered, size
+        default, title, about, meanings or {}, names, keyword, recipe_keyword, reference, ordered, size
     )
     return field(default=default, metadata={"option": declared})

@@ -12,7 +12,7 @@ from conformance.cases.case import Case
 from conformance.engine.floats import DTYPES
 from conformance.engine.inputs.bitstream import Shape, Stream
 from conformance.layers.description import Layer
-from conformance.layers.options import TUNED_ACTIVATION
+from conformance.layers.layer_options import TUNED_ACTIVATION
 
 
 class Normal:
