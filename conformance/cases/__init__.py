@@ -26,5 +26,9 @@ def plan(level: str) -> list[Case]:
     """
     if level not in LEVELS:
         raise UsageError(f"unknown level {level!r}: use {', '.join(LEVELS)}")
-    files = [resources.files(__name__) / "levels" / f"{name}.txt" for name in LEVELS]
-    return [read_id(line) for file in files[: LEVELS.index(level) + 1] for line in file.read_text().split()]
+    return [read_id(line) for name in LEVELS[: LEVELS.index(level) + 1] for line in ids_added_by(name)]
+
+
+def ids_added_by(level: str) -> list[str]:
+    """Those that the level below it lacks."""
+    return (resources.files(__name__) / "levels" / f"{level}.txt").read_text().split()

@@ -207,7 +207,7 @@ class _Recorder:
         record.checked = {}
         if missed:
             record.outcome, record.clauses = "fail", [RAISED]
-            record.message = f"unsupported, but --require asks for {', '.join(missed)}: {record.message}"
+            record.message = f"{results.REQUIRED} {', '.join(missed)}: {record.message}"
 
     def take_over(self, earlier: Run) -> None:
         old, new = earlier.header, self._run.header

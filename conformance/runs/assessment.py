@@ -5,12 +5,20 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from conformance.runs.feature_coverage import FeatureCoverage, by_feature
 from conformance.runs.records import Record
-from conformance.runs.results import BAD_OUTCOMES, JUDGED, RAISED, Expected, Header, Run, local_name
+from conformance.runs.results import (
+    BAD_OUTCOMES,
+    JUDGED,
+    RAISED,
+    REQUIRED,
+    Expected,
+    Header,
+    Run,
+    checked_something,
+    local_name,
+)
 from conformance.text import count
-
-# A case that breaks one of these may end at once, with no value compared.
-FORM = {"API-6", "API-8", "API-17"}
 
 
 @dataclass
@@ -47,7 +55,13 @@ class Assessment:
     checked_anything: bool  # some case got as far as values, and raised no exception
     # Sentences. `problems` are the reasons for a red verdict that no single record shows.
     problems: list[str] = field(default_factory=list)
-    not_checked: list[str] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)  # what was not checked, of any feature
+    features: list[FeatureCoverage] = field(default_factory=list)
+
+    @property
+    def not_checked(self) -> list[str]:
+        """The caveats, and a sentence for each feature that has a gap."""
+        return self.caveats + [feature.sentence() for feature in self.features if feature.gaps]
 
     @property
     def failures(self) -> int:
@@ -84,16 +98,12 @@ def assess(run: Run) -> Assessment:
         # The cases that an entry needs may be among those that have not run.
         stale=[] if unfinished or absent else _stale(run),
         incomplete=bool(unfinished or not run.header.loaded or (absent and not run.shard_job)),
-        checked_anything=any(map(_checked_something, run.records)),
+        checked_anything=any(map(checked_something, run.records)),
     )
     result.problems = _problems(run, result)
-    result.not_checked = _not_checked(run, result)
+    result.caveats = _caveats(run)
+    result.features = by_feature(run, {clause for clause, one in result.coverage.items() if one.checked})
     return result
-
-
-def _checked_something(record: Record) -> bool:
-    stopped = FORM & {*record.clauses} and record.checked.keys() <= {*FORM, RAISED, "API-11", "MEM-1"}
-    return record.outcome in JUDGED and RAISED not in record.clauses and not stopped
 
 
 def repeat_command(header: Header, record: Record) -> str:
@@ -108,12 +118,27 @@ def repeat_start(header: Header) -> str:
 
 def repeat_options(header: Header, record: Record) -> str:
     """The part of `repeat_command` after the case's id."""
-    words, device = [], local_name(record.device)
-    if not (device.startswith("cuda") and record.case in header.multi_device):
-        words += ["--devices", device]
+    words = _surroundings(header, record)
     if header.required and record.outcome == "fail" and RAISED in record.clauses:
         words += ["--require", ",".join(header.required)]
     return shlex.join([*words, "--out", "reports/repeat"])
+
+
+def explain_command(header: Header, record: Record) -> str:
+    """The shell command that shrinks the case. Empty where only `--require` makes it a failure."""
+    if record.message.startswith(REQUIRED):
+        return ""
+    return shlex.join(["conformance", "explain", record.case, header.subject, *_surroundings(header, record)])
+
+
+def _surroundings(header: Header, record: Record) -> list[str]:
+    """The flags without which the case might end in another way."""
+    words, device = [], local_name(record.device)
+    if not (device.startswith("cuda") and record.case in header.multi_device):
+        words += ["--devices", device]
+    if record.outcome == "timeout" and isinstance(seconds := header.options.get("timeout"), int | float):
+        words += ["--timeout", f"{seconds:g}"]
+    return words
 
 
 def coverage_of(run: Run, records: Iterable[Record]) -> dict[str, Coverage]:
@@ -231,7 +256,7 @@ def _disagreement_sentences(disagreements: list[Disagreement]) -> list[str]:
     ]
 
 
-def _not_checked(run: Run, result: Assessment) -> list[str]:
+def _caveats(run: Run) -> list[str]:
     header, sentences = run.header, []
     used = run.devices_used()
     if names := ", ".join(device.name for device in used if device.simulated):
@@ -244,20 +269,4 @@ def _not_checked(run: Run, result: Assessment) -> list[str]:
         sentences.append(f"The cases of {count(absent, 'other shard')}.")
     if header.each and "deterministic" not in header.claims:
         sentences.append("Equal bits between devices: the subject does not claim determinism.")
-    if idle := [clause for clause, coverage in result.coverage.items() if not coverage.checked]:
-        sentences.append(f"{count(len(idle), 'clause')} that no case reached: {', '.join(idle)}.")
-    reasons = Counter(
-        (
-            "passed in part" if record.outcome == "pass" else record.outcome,
-            record.message.partition("\n")[0][:200] or "no reason given",
-        )
-        for record in run.records
-        if record.outcome in ("unsupported", "skipped") or (record.outcome == "pass" and record.message)
-    ).most_common()
-    shown = 12
-    sentences += [f"{count(n, 'case')} {outcome}: {reason}" for (outcome, reason), n in reasons[:shown]]
-    if rest := sum(n for _, n in reasons[shown:]):
-        sentences.append(
-            f"{count(rest, 'more case')} unsupported or skipped, for reasons that the report gives."
-        )
     return sentences

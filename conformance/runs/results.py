@@ -25,6 +25,9 @@ MAX_LINE_BYTES = 1 << 27  # the header lists every planned item
 BAD_OUTCOMES = ("fail", "error", "crash", "timeout")
 JUDGED = ("pass", "fail", "error", "known")  # the outcomes of a case whose clauses were looked at
 RAISED = "RUN-1"  # the clause that an exception breaks
+REQUIRED = "unsupported, but --require asks for"  # begins the message of a case that fails for that
+# A case that breaks one of these may end at once, with no value compared.
+FORM = {"API-6", "API-8", "API-17"}
 
 
 @dataclass
@@ -118,6 +121,12 @@ class Run:
         """The clauses that `record` breaks and that no expectation covers."""
         excused = {entry.clause for entry in self.excuses(record)}
         return [clause for clause in record.clauses if clause not in excused]
+
+
+def checked_something(record: Record) -> bool:
+    """Whether the case got as far as values, and raised no exception."""
+    stopped = FORM & {*record.clauses} and record.checked.keys() <= {*FORM, RAISED, "API-11", "MEM-1"}
+    return record.outcome in JUDGED and RAISED not in record.clauses and not stopped
 
 
 def local_name(device: str) -> str:

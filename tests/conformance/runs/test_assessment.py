@@ -48,12 +48,9 @@ def test_coverage_tells_passed_broken_and_known_apart():
     mixed = record("fail", "b", clauses=["MG-1", "MG-3"], expected=[ENTRY.name])
     result = assess(run(passed, mixed, record("unsupported", "c", message="no fusion"), expectations=[ENTRY]))
     assert result.coverage == {"MG-1": Coverage(1, 0, 1, 0.25), "MG-2": Coverage(), "MG-3": Coverage(0, 1, 0)}
-    assert result.not_checked == ["1 clause that no case reached: MG-2.", "1 case unsupported: no fusion"]
-
-
-def test_what_a_pass_left_out_is_said():
-    result = assess(run(record("pass", message="only the whole was judged")))
-    assert result.not_checked[-1] == "1 case passed in part: only the whole was judged"
+    said = " ".join(result.not_checked)
+    assert "No case checked MG-2" in said
+    assert "no fusion (1 case)" in said
 
 
 def test_what_is_required_must_be_reached():
