@@ -42,19 +42,19 @@ def execute(side: Side, trial: Trial, mode: Float64Mode | None = None, leading: 
         return run.observe(mode, leading)
 
 
-def _flatten(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+def named_results(value: Any, name: str) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _flatten(item, f"{name}[{key!r}]")
+            yield from named_results(item, f"{name}[{key!r}]")
     elif isinstance(value, tuple | list):
         for index, item in enumerate(value):
-            yield from _flatten(item, f"{name}[{index}]")
+            yield from named_results(item, f"{name}[{index}]")
     elif dataclasses.is_dataclass(value):
         for part in dataclasses.fields(value):
-            yield from _flatten(getattr(value, part.name), f"{name}.{part.name}")
+            yield from named_results(getattr(value, part.name), f"{name}.{part.name}")
     elif isinstance(value, types.SimpleNamespace):
         for key, item in vars(value).items():
-            yield from _flatten(item, f"{name}.{key}")
+            yield from named_results(item, f"{name}.{key}")
     else:
         yield name, value.item() if isinstance(value, np.generic) else value
 
@@ -102,7 +102,7 @@ class _Execution:
                 tensors[name] = self.scratch[name, microbatch] = _scratch_copy(tensors[name])
                 self._watch((name, microbatch), tensors[name])
             args, kwargs = self.trial.arguments.bind(tensors)
-            for name, output in _flatten(self.side.function(*args, **kwargs), "output"):
+            for name, output in named_results(self.side.function(*args, **kwargs), "output"):
                 key = name, microbatch
                 self.outputs[key] = self.seen.values[key] = output
                 self.seen.outputs[key] = isinstance(output, Tensor) and output.requires_grad

@@ -3,7 +3,7 @@
 import contextlib
 import random
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -76,19 +76,23 @@ def dirty_memory() -> Iterator[None]:
             settings.fill_uninitialized_memory = fill
 
 
-def outside_leaves(outputs: Sequence[Tensor], own: Sequence[Tensor]) -> list[Tensor]:
-    """The tensors other than `own` whose .grad a backward from `outputs` would write."""
-    known, found = {id(tensor) for tensor in own}, []
-    seen: set[Any] = {None}
+def graph_below(outputs: Sequence[Tensor], ends: Iterable[Any] = ()) -> Iterator[Any]:
+    """The autograd nodes that a backward from `outputs` would run, short of `ends`."""
+    seen = {None, *ends}
     pending: list[Any] = [torch.autograd.graph.get_gradient_edge(output).node for output in outputs]
     while pending:
         node = pending.pop()
         if node not in seen:
             seen.add(node)
             pending += [following for following, _ in node.next_functions]
-            if type(node).__name__ == "AccumulateGrad" and id(node.variable) not in known:
-                found.append(node.variable)
-    return found
+            yield node
+
+
+def outside_leaves(outputs: Sequence[Tensor], own: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors other than `own` whose .grad a backward from `outputs` would write."""
+    known = {id(tensor) for tensor in own}
+    leaves = (node.variable for node in graph_below(outputs) if type(node).__name__ == "AccumulateGrad")
+    return [leaf for leaf in leaves if id(leaf) not in known]
 
 
 @contextlib.contextmanager

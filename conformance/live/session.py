@@ -1,6 +1,7 @@
 """One block of shadow mode, and what the hooks on all of its modules have in common."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +15,28 @@ from conformance.live.observation import Judgement, Observation, UnsupportedLaye
 from conformance.live.shadow_report import Divergence, LayerReport, ShadowReport
 
 MOST_CAPTURES = 4
+MEMORY = 4 * 2**30  # bytes that judging one call may take, unless the caller says otherwise
 
 
 class Session:
-    def __init__(self, model: nn.Module, steps: Container[int] | None, out: Path | None) -> None:
-        self.steps, self.out = steps, out
+    def __init__(self, model: nn.Module, steps: Container[int] | None, out: Path | None, memory: int) -> None:
+        self.steps, self.out, self.memory = steps, out, memory
         self.report = ShadowReport()
         self.mistakes = Mistakes(model, self.report.warnings)
         self.step = 0
         self.open = True
 
     def count_step(self, is_the_model: bool) -> None:
-        self.step += is_the_model and taps.backward_id() == -1
+        self.step += is_the_model and self.open and taps.backward_id() == -1
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """The hooks ignore whatever runs inside."""
+        self.open = False
+        try:
+            yield
+        finally:
+            self.open = True
 
     def close(self) -> None:
         self.open = False

@@ -36,6 +36,7 @@ class LayerReport:
     # For each tensor: the largest error that would have passed, as a share of the tensor's norm.
     resolution: dict[str, float] = field(default_factory=dict)
     not_judged: list[str] = field(default_factory=list)  # the reasons why calls or tensors were left out
+    against: Literal["the reference", "its twin", "its own code"] = "the reference"
 
     @property
     def verdict(self) -> Verdict:
@@ -55,7 +56,11 @@ class LayerReport:
         if loose := [name for name, share in self.resolution.items() if not share < 1]:
             details.append(f"the bound on {', '.join(loose)} is too wide to tell")
         if self.not_judged:
-            details.append("left out where " * bool(self.judged) + " or ".join(self.not_judged))
+            details.append(("left out where " if self.judged else "") + " or ".join(self.not_judged))
+        if self.judged and self.against != "the reference":
+            details.append(f"judged against {self.against} in float64")
+        if self.verdict == "rounding" and self.against == "its own code":
+            details[-1] += ", which shows no wrong formula"
         return f"{self.verdict} ({'; '.join(details) or 'it was not called in a chosen step'})"
 
 
@@ -66,6 +71,8 @@ class ShadowReport:
     layers: dict[str, LayerReport] = field(default_factory=dict)
     divergences: list[Divergence] = field(default_factory=list)  # in the order in which they happened
     warnings: list[str] = field(default_factory=list)
+    # The class of each module that has parameters and is neither among `layers` nor part of one with a twin.
+    skipped: dict[str, str] = field(default_factory=dict)
 
     @property
     def first(self) -> Divergence | None:
@@ -77,10 +84,34 @@ class ShadowReport:
         judged = any(layer.verdict == "rounding" for layer in self.layers.values())
         return judged and not self.divergences and not self.warnings
 
+    def gaps(self, with_skipped: bool) -> str:
+        """What has no verdict, in one line."""
+        reasons = dict(self.skipped) if with_skipped else {}
+        for name, layer in self.layers.items():
+            if layer.verdict in ("not judged", "inconclusive"):
+                reasons[name] = layer.not_judged[0] if layer.not_judged else layer.verdict
+            elif layer.not_judged:
+                reasons[name] = f"in part: {layer.not_judged[0]}"
+        return "; ".join(
+            f"{first} and {len(others)} more ({why})" if others else f"{first} ({why})"
+            for why, (first, *others) in _by_value(reasons).items()
+        )
+
     def __str__(self) -> str:
         names = {name: name or "the model" for name in self.layers}
         width = max(map(len, names.values()), default=0)
         lines = [f"{names[name]:{width}}  {layer}" for name, layer in self.layers.items()]
-        lines += [f"First: {self.first}"] * bool(self.first)
-        lines += [f"Warning: {message}" for message in self.warnings]
-        return "\n".join(lines) or "The model has no supported layer."
+        lines = lines or ["The model has no supported layer."]
+        if self.skipped:
+            lines.append("Not judged, though they have parameters (`twins` can judge any module):")
+            lines += [f"  {kind}: {', '.join(some)}" for kind, some in _by_value(self.skipped).items()]
+        if self.first:
+            lines.append(f"First: {self.first}")
+        return "\n".join(lines + [f"Warning: {message}" for message in self.warnings])
+
+
+def _by_value(described: dict[str, str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for name, value in described.items():
+        groups.setdefault(value, []).append(name or "the model")
+    return groups

@@ -1,11 +1,14 @@
 """Turns a model's layers into the reference's, and back.
 
 A layer changes its class and stays the same object. So its parameters, its hooks, and every reference
-that an optimizer, a wrapper or a second parent holds, are still good.
+that an optimizer, a wrapper or a second parent holds, are still good. A subclass keeps its methods: only
+the base that implements the layer is exchanged, so its `super().forward` reaches the reference.
 """
 
+import functools
+import inspect
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +24,12 @@ from refimpl.recording import Note
 
 _ORIGINAL = "_before_the_reference"
 _MODULE_STATE = frozenset(vars(nn.Module()))
+
+
+class _Before(NamedTuple):
+    cls: type
+    attributes: dict[str, Any]
+    replaced: frozenset[str]  # the attributes that the reference has in their place
 
 
 class _LikeTorch:
@@ -39,7 +48,7 @@ class _LikeTorchNorm(_LikeTorch):
     """torch's norms may lack parameters, and neither they nor `torch.autocast` narrow the input."""
 
     def forward(self: Any, input: Tensor) -> Tensor:
-        original, attributes = getattr(self, _ORIGINAL)
+        original = nn.LayerNorm if isinstance(self, refimpl.LayerNorm) else nn.RMSNorm
         with torch.no_grad():
             dtype = original.forward(self, input.new_empty(0, *self.normalized_shape)).dtype
         note = Note.begin(self)
@@ -48,7 +57,7 @@ class _LikeTorchNorm(_LikeTorch):
         beta = None
         if isinstance(self, refimpl.LayerNorm):
             beta = rows.new_zeros(1) if self.bias is None else self.bias.flatten()
-        eps = torch.finfo(rows.dtype).eps if attributes["eps"] is None else self.eps
+        eps = torch.finfo(rows.dtype).eps if getattr(self, _ORIGINAL).attributes["eps"] is None else self.eps
         y = normalize(rows, gamma, beta, eps, False, note.within("norm"))
         return note("output", y.to(dtype).view(input.shape))
 
@@ -89,8 +98,10 @@ def from_reference(model: nn.Module) -> list[str]:
     restored = []
     for name, module in model.named_modules():
         if _ORIGINAL in vars(module):
-            cls, attributes = vars(module)[_ORIGINAL]
-            kept = {key: value for key, value in vars(module).items() if key in _MODULE_STATE}
+            cls, attributes, replaced = vars(module)[_ORIGINAL]
+            kept = {
+                key: value for key, value in vars(module).items() if key in attributes and key not in replaced
+            }
             _become(module, cls, attributes | kept)
             restored += [name] if kind_of(module) else []
     return restored
@@ -98,17 +109,13 @@ def from_reference(model: nn.Module) -> list[str]:
 
 def _become_reference(module: Any) -> None:
     spec = describe(module)
-    base = next((cls for cls in TORCH_LAYERS if isinstance(module, cls)), None)
-    if base and type(module).forward is not base.forward:
-        raise UnsupportedLayer(f"{type(module).__name__} has a forward of its own")
-    if type(module).__name__.startswith("FSDP"):
-        raise UnsupportedLayer("FSDP has changed its class")
+    base = _implementation(module)
     dtype = next((parameter.dtype for parameter in module.parameters()), torch.float32)
     try:
         twin = build(refimpl, spec, dtype, "meta")
     except (TypeError, ValueError, Unsupported) as error:
         raise UnsupportedLayer(str(error)) from error
-    cls = _TORCH_TWINS[base] if base else type(twin)
+    cls = _TORCH_TWINS.get(base, type(twin))
     before = dict(vars(module))
     # What the caller has attached stays, unless it would hide a method of the reference.
     attributes = {key: value for key, value in before.items() if not hasattr(cls, key)} | vars(twin)
@@ -119,12 +126,59 @@ def _become_reference(module: Any) -> None:
             attributes[key] = before[key]
     shared = _MODULE_STATE | {"wgrad_accumulation_and_reduce_hooks"}
     attributes |= {key: value for key, value in before.items() if key in shared}
-    _become(module, cls, attributes | {_ORIGINAL: (type(module), before)})
+    replaced = frozenset(vars(twin)) - shared
+    _become(
+        module,
+        _rebased(type(module), base, cls),
+        attributes | {_ORIGINAL: _Before(type(module), before, replaced)},
+    )
     for name, part in twin.named_children():
         own = module.get_submodule(name)
         if not (kind_of(part) or _ORIGINAL in vars(own)):  # such as a QK norm that is no layer of its own
             state = {key: value for key, value in vars(own).items() if key in _MODULE_STATE}
-            _become(own, type(part), vars(part) | state | {_ORIGINAL: (type(own), dict(vars(own)))})
+            earlier = _Before(type(own), dict(vars(own)), frozenset(vars(part)) - _MODULE_STATE)
+            _become(own, type(part), vars(part) | state | {_ORIGINAL: earlier})
+
+
+def _implementation(module: nn.Module) -> type:
+    """The base that does the layer's work. Each `forward` before it must lead there through `super()`."""
+    if "forward" in vars(module):
+        raise UnsupportedLayer("its forward was replaced on the instance")
+    classes, kind = type(module).__mro__, kind_of(module)
+    named = [cls for cls in classes if cls.__name__ == kind]
+    if not named:
+        raise UnsupportedLayer(f"the reference has no {type(module).__name__}")
+    for cls in classes[: classes.index(named[-1])]:
+        if "forward" in vars(cls) and not _calls_super(vars(cls)["forward"]):
+            if cls in named and not isinstance(module, TORCH_LAYERS):
+                return cls
+            raise UnsupportedLayer(
+                f"{cls.__name__} has a forward of its own, which does not call super().forward"
+            )
+    return named[-1]
+
+
+def _calls_super(forward: Any) -> bool:
+    code = getattr(inspect.unwrap(forward), "__code__", None)
+    return code is not None and {"super", "forward"} <= set(code.co_names)
+
+
+@functools.cache
+def _rebased(cls: type, old: type, new: type) -> type:
+    """`cls`, with `new` in the place of its base `old`."""
+    if cls is old:
+        return new
+    place = cls.__mro__.index(old)
+    mixins = [one for one in cls.__mro__[place:] if one not in old.__mro__]
+    own = [one for one in new.__mro__ if one not in nn.Module.__mro__]
+    order = [*cls.__mro__[:place], *own, *mixins, *nn.Module.__mro__]
+
+    class Rebased(type(cls)):  # type: ignore[misc]
+        def mro(self) -> list[Any]:
+            return [self, *order]
+
+    rebased: type = Rebased(cls.__name__, (cls,), {"__module__": cls.__module__})
+    return rebased
 
 
 def _become(module: nn.Module, cls: type, attributes: dict[str, Any]) -> None:

@@ -1,5 +1,7 @@
 """Swapping a model's layers for the reference's, and back."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -7,7 +9,6 @@ from torch import nn
 import conformance
 import fastimpl
 import refimpl
-from tests.conformance.live import planted
 from tests.conformance.live.planted import Block, train
 
 
@@ -75,20 +76,67 @@ def test_experts_whose_biases_are_none_can_be_swapped():
 
 
 def test_a_swap_removes_a_fault_even_from_the_model_itself():
-    layer, x = planted.LastRow(4, 4, device="cpu"), torch.zeros(6, 4)
+    class Linear(refimpl.Linear):
+        def forward(self, x):
+            return x + 1
+
+    layer, x = Linear(4, 4, device="cpu"), torch.zeros(6, 4)
     assert layer(x).any()
     assert conformance.to_reference(layer) == [""]
     assert not layer(x).any()
 
 
-def test_a_layer_that_does_more_is_left_alone():
-    class Rectified(nn.Linear):
-        def forward(self, x):
-            return super().forward(x).relu()
+@pytest.mark.parametrize("base", [fastimpl.Linear, nn.Linear])
+def test_a_subclass_keeps_its_forward_its_mixins_and_its_state(base):
+    class Counts:
+        def count(self):
+            self.calls += 1
 
-    model = nn.Sequential(Rectified(2, 2), nn.Linear(2, 2), nn.Linear(2, 2), nn.Linear(2, 2))
+    class Doubled(base, Counts):
+        def __init__(self):
+            super().__init__(8, 8, device="cpu")
+            self.calls = 0
+
+        def forward(self, x):
+            self.count()
+            return 2 * super().forward(x), None
+
+    layer, x = Doubled(), torch.randn(4, 8)
+    before, state = layer(x)[0], layer.state_dict()
+    assert conformance.to_reference(layer) == [""]
+    assert (isinstance(layer, Doubled), isinstance(layer, refimpl.Linear)) == (True, True)
+    with refimpl.record() as recording:
+        torch.testing.assert_close(layer(x)[0], before)
+        torch.testing.assert_close(copy.deepcopy(layer)(x)[0], before)
+    assert recording.calls == 2
+    assert layer.state_dict().keys() == state.keys()
+    layer.load_state_dict(state)
+    conformance.from_reference(layer)
+    assert (type(layer), layer.calls) == (Doubled, 2)
+    assert torch.equal(layer(x)[0], before)
+
+
+def test_a_subclass_of_a_torch_norm_keeps_its_forward():
+    class ChannelsFirst(nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x.T).T
+
+    layer, x = ChannelsFirst(8), torch.randn(8, 3)
+    before = layer(x)
+    conformance.to_reference(layer)
+    with refimpl.record() as recording:
+        torch.testing.assert_close(layer(x), before)
+    assert recording.calls == 1
+
+
+def test_a_layer_that_would_not_reach_the_reference_is_left_alone():
+    class Rectified(refimpl.Linear):
+        def forward(self, x):
+            return (x @ self.weight.T).relu()
+
+    model = nn.Sequential(Rectified(2, 2, device="cpu"), *(nn.Linear(2, 2) for _ in range(4)))
     model[1].gain = nn.Parameter(torch.ones(1))
-    with pytest.warns(
-        UserWarning, match=r"0 \(Rectified has a forward of its own\), 1 \(.* no parameter gain"
-    ):
-        assert conformance.to_reference(model, layers="[012]") == ["2"]
+    model[2].forward = torch.relu
+    reasons = r"0 \(Rectified has a forward.*1 \(.* no parameter gain.*2 \(its forward was replaced"
+    with pytest.warns(UserWarning, match=reasons):
+        assert conformance.to_reference(model, layers="[0123]") == ["3"]
