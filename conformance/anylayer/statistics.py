@@ -143,7 +143,12 @@ def _special_values(expected: Expectation, values: Tensor) -> str:
     same = (values == expected.exact) | (values.isnan() & expected.exact.isnan())
     wrong = expected.judged & ~values.isfinite() & ~_overflowed(expected, values)
     wrong |= expected.special & ~same
-    return wrong_elements(expected, values, wrong, wrong.double()) if wrong.any() else ""
+    if not wrong.any():
+        return ""
+    infinite = wrong & expected.judged & values.isinf()
+    # Where there is one, an infinity is the element to show: the NaNs follow from it.
+    words = wrong_elements(expected, values, wrong, wrong.double() + infinite)
+    return f"{words}; that looks like an overflow, or a division by zero" if infinite.any() else words
 
 
 def wrong_elements(expected: Expectation, values: Tensor, wrong: Tensor, scores: Tensor) -> str:

@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING
 import click
 
 from conformance import cases
-from conformance.cli.terminal import say
+from conformance.cli.terminal import say, wrapped
 from conformance.contract import CLAUSES
 from conformance.devices import Device, parse_device
 from conformance.explain.shrink import action_at, symptom
 from conformance.runner import flags
+from conformance.runs.cures import advice
+from conformance.runs.outcomes import word
+from conformance.runs.reasons import reason_of
 from conformance.runs.records import Record
 from conformance.text import count
 
@@ -43,12 +46,13 @@ def command(case: str, subject: str, devices: list[str], out: Path, timeout: flo
         for device in runner.devices(named):
             record = runner.run(parsed, device, timeout)
             where = f"{subject} on {device.name}{' (simulated)' * device.simulated}"
-            say(f"{parsed.id} with {where}: {record.outcome}")
+            say(f"{parsed.id} with {where}: {word(record.outcome)}")
             if symptom(record):
                 smallest = _explain(record, runner, device, out, timeout)
                 break
             outcomes.append(record.outcome)
-            say(*filter(None, [record.message]))
+            if reason := reason_of(record):
+                say(wrapped(f"Not checked: {reason.text}"))
         else:
             raise SystemExit(int("pass" not in outcomes))
     again = ["conformance", "run", subject, "--case", smallest.case, "--devices", device.name]
@@ -60,6 +64,10 @@ def command(case: str, subject: str, devices: list[str], out: Path, timeout: flo
 
 def _field(name: str, text: str) -> None:
     say(f"{name + ':':12}{textwrap.indent(text.rstrip(), ' ' * 12).lstrip()}")
+
+
+def _prose(name: str, text: str) -> None:
+    _field(name, textwrap.dedent(wrapped(text, 12, hang=0)))
 
 
 def _explain(failure: Record, runner: "CaseRunner", device: Device, out: Path, timeout: float) -> Record:
@@ -77,7 +85,9 @@ def _explain(failure: Record, runner: "CaseRunner", device: Device, out: Path, t
     if record.findings:
         _describe(record, explanation.stage)
     else:
-        _field(record.outcome.capitalize(), record.message)
+        _field(word(record.outcome).capitalize(), record.message)
+    if declaration := runner.cure(failure, device, timeout):
+        _prose("Declare", advice(declaration, "the case"))
     script, trial = choose(runner.scripts(record, device, timeout), record)
     notes = [trial]
     notes += ["it needs the suite to set the case up"] * (not script.standalone)
@@ -87,14 +97,14 @@ def _explain(failure: Record, runner: "CaseRunner", device: Device, out: Path, t
 
 def _describe(record: Record, stage: str) -> None:
     first, clause = record.findings[0], CLAUSES[record.findings[0].clause]
-    _field("Clause", textwrap.fill(f"{clause.id} {clause.title}. {clause.text}", 98))
+    _prose("Clause", f"{clause.id} {clause.title}. {clause.text}")
     _field("Step", f"{first.step}, {action_at(record, first.step)[1]}")
-    _field("Stage", stage)
-    _field("Tensor", f"{first.tensor}: {first.message}")
+    _prose("Stage", stage)
+    (_field if "\n" in first.message else _prose)("Tensor", f"{first.tensor}: {first.message}")
     if first.pattern:
-        _field("Looks like", first.pattern)
+        _prose("Looks like", first.pattern)
     if others := [f"{f.tensor} ({f.clause}, step {f.step})" for f in record.findings[1:]]:
-        _field("Also wrong", textwrap.fill(", ".join(others), 98))
+        _prose("Also wrong", ", ".join(others))
     lines = [line for line in record.steps if line.step <= first.step][-MOST_STEPS:]
     rows = [("step", "tensor", "expected", "observed")]
     rows += [(f"{c.step} {c.action}", c.tensor, c.expected, c.observed + "  <--" * (not c.ok)) for c in lines]

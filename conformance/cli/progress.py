@@ -5,6 +5,7 @@ import time
 from rich import progress
 
 from conformance.cli.terminal import console
+from conformance.runs.outcomes import word
 from conformance.runs.records import Record
 from conformance.runs.results import BAD_OUTCOMES, Run
 from conformance.text import count, inert
@@ -57,9 +58,9 @@ class Progress:
             # One bug breaks hundreds of cases, so only the first sign of each gets a line.
             if new := set(record.clauses or [record.outcome]) - self._announced:
                 self._announced |= new
-                self._console.print(
-                    inert(f"  {', '.join(sorted(new))}: {record.case} on {record.device}"), style="red"
-                )
+                clauses = f" {', '.join(sorted(new))}" if record.clauses else ""
+                line = f"  {word(record.outcome)}{clauses}: {record.case} on {record.device}"
+                self._console.print(inert(line), style="red")
         failing = f"{self._bad:,} failing" if self._bad else ""
         self._bar.update(self._task, completed=self._done, description=failing)
         if not self._console.is_interactive and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from conformance.cli.summary import print_summary
+from conformance.cli.summary import details_flag, print_summary
 from conformance.errors import UsageError
 from conformance.runner import folder
 from conformance.runs import results
@@ -22,7 +22,8 @@ _MERGED = Path("reports/merged")
     metavar="DIR",
     help=f"Where to write. Default: the run's own folder, or {_MERGED} for several.",
 )
-def command(runs: tuple[Path, ...], out: Path | None) -> None:
+@details_flag
+def command(runs: tuple[Path, ...], out: Path | None, details: bool) -> None:
     """Summarise RUN (a folder or its results.jsonl) and write its report. Several runs are merged.
 
     The exit status is the run's.
@@ -40,5 +41,5 @@ def command(runs: tuple[Path, ...], out: Path | None) -> None:
             folder.begin(run, target)
         folder.write_reports(run, target)
     assessment = assess(run)
-    print_summary(run, assessment, target / "index.html")
+    print_summary(run, assessment, target, details)
     sys.exit(assessment.exit_status)

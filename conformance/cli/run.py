@@ -12,7 +12,7 @@ from click.core import ParameterSource
 
 from conformance.cases import LEVELS
 from conformance.cli.progress import Progress
-from conformance.cli.summary import print_summary
+from conformance.cli.summary import details_flag, print_summary
 from conformance.runner import flags
 from conformance.runner.settings import MAX_WORKERS, Settings
 from conformance.runs.assessment import assess
@@ -56,8 +56,9 @@ def _shard(ctx: click.Context, param: click.Parameter, value: str | None) -> tup
     help="Processes per host for the CPU and simulated devices.",
 )
 @flags.timeout("Per case. Default: 300, or 1800 at full.")
+@details_flag
 @click.pass_context
-def command(ctx: click.Context, out: Path, resume: bool, **values: Any) -> None:
+def command(ctx: click.Context, out: Path, resume: bool, details: bool, **values: Any) -> None:
     """Check SUBJECT against the contract, and write index.html, junit.xml and results.jsonl.
 
     SUBJECT is fastimpl (the default), refimpl, transformer_engine, transformer_engine_cpu,
@@ -76,5 +77,5 @@ def command(ctx: click.Context, out: Path, resume: bool, **values: Any) -> None:
     with Progress() as progress:
         run = execute(settings, out, progress, shlex.join(["conformance", *sys.argv[1:]]), resume)
     assessment = assess(run)
-    print_summary(run, assessment, out / "index.html")
+    print_summary(run, assessment, out, details, resumable=True)
     sys.exit(assessment.exit_status)

@@ -1,63 +1,61 @@
 """What a run found, for the terminal. The verdict comes last, where the eye lands."""
 
-import textwrap
+import shlex
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import get_args
 
-from rich.columns import Columns
+import click
 from rich.console import Console
-from rich.text import Text
 
-from conformance.cli.terminal import console
-from conformance.runs.assessment import Assessment, Coverage, repeat_command
-from conformance.runs.records import Outcome, Record
+from conformance.cli import coverage
+from conformance.cli.terminal import console, listed, wrapped
+from conformance.runs.assessment import Assessment, explain_command, repeat_command
+from conformance.runs.cures import advice
+from conformance.runs.outcomes import OUTCOMES, tally
+from conformance.runs.records import Record
 from conformance.runs.results import BAD_OUTCOMES, Run
 from conformance.text import count, inert
 
 _MESSAGE_LINES = 8
-_WITHOUT_CLAUSE = {"crash": "The worker died", "timeout": "The case did not end in time"}
+
+details_flag = click.option(
+    "--details",
+    is_flag=True,
+    help="Print the table of clauses, and every reason why something was not checked.",
+)
 
 
-def print_summary(run: Run, assessment: Assessment, page: Path) -> None:
+def print_summary(
+    run: Run, assessment: Assessment, folder: Path, details: bool, resumable: bool = False
+) -> None:
+    """`folder` holds the run's results and its report."""
     out = console()
-    _coverage(out, assessment)
-    _list(out, "Not checked", assessment.not_checked)
-    _list(out, "Known failures", _known(run))
+    out.print()
+    for title, lines in (coverage.in_detail if details else coverage.in_brief)(run, assessment).items():
+        if lines:
+            out.print(title, style="bold")
+            out.print("\n".join(lines))
     _failures(out, run)
-    _list(out, "Problems", assessment.problems, "bold red")
+    if assessment.problems:
+        out.print("\nProblems", style="bold red")
+        out.print("\n".join(wrapped(problem, 2) for problem in assessment.problems))
+    if resumable and assessment.unfinished:
+        _command(out, shlex.join(["conformance", "run", "--resume", "--out", str(folder)]))
     _verdict(out, run, assessment)
-    out.print(inert(f"Report: {page}"))
+    out.print(inert(f"Report: {folder / 'index.html'}"))
+    if not details:
+        out.print(inert(f"More: {shlex.join(['conformance', 'report', str(folder), '--details'])}"))
 
 
-def _list(out: Console, title: str, lines: list[str], style: str = "bold") -> None:
-    if lines:
-        out.print(f"\n{title}", style=style)
-        for line in lines:
-            out.print(inert(f"  {line}"))
+def _heading(run: Run, key: str) -> str:
+    """Of a broken clause, or of the outcome of a case that names none."""
+    if key in OUTCOMES:
+        return f"{OUTCOMES[key].word.capitalize()}: {OUTCOMES[key].meaning.removesuffix('.').lower()}"
+    return f"Broken: {key}  {run.header.clauses.get(key, '')}".rstrip()
 
 
-def _coverage(out: Console, assessment: Assessment) -> None:
-    def cell(clause: str, coverage: Coverage) -> Text:
-        notes = [f"{n:,} {word}" for word, n in (("broken", coverage.broken), ("known", coverage.known)) if n]
-        text = f"{clause} {coverage.checked:,}" + (f" ({', '.join(notes)})" if notes else "")
-        return Text(inert(text), "red" if coverage.broken else "")
-
-    if cells := [cell(*entry) for entry in assessment.coverage.items() if entry[1].checked]:
-        out.print("\nCoverage (cases that checked each clause)", style="bold")
-        out.print(Columns(cells, padding=(0, 3)))
-
-
-def _known(run: Run) -> list[str]:
-    clauses: dict[str, Counter[str]] = defaultdict(Counter)
-    for record in run.records:
-        for reason, clause in {(entry.reason, entry.clause) for entry in run.excuses(record)}:
-            clauses[reason][clause] += 1
-    return sorted(
-        ", ".join(f"{clause} in {count(n, 'case')}" for clause, n in sorted(counts.items()))
-        + f": {textwrap.shorten(reason, 200)}"
-        for reason, counts in clauses.items()
-    )
+def _command(out: Console, command: str) -> None:
+    out.print(inert(f"  {command}"), style="cyan")
 
 
 def _failures(out: Console, run: Run) -> None:
@@ -67,41 +65,39 @@ def _failures(out: Console, run: Run) -> None:
             for key in run.unexpected(record) or [record.outcome]:
                 groups[key].append(record)
     for key, records in sorted(groups.items(), key=lambda group: (-len(group[1]), group[0])):
-        title = run.header.clauses.get(key) or _WITHOUT_CLAUSE.get(key, "")
         smallest = min(records, key=Record.simplicity)
-        places = ", ".join(sorted({record.layer for record in records if record.layer}))
+        layers = ", ".join(sorted({record.layer for record in records if record.layer}))
         devices = ", ".join(sorted({record.device for record in records}))
-        out.print(inert(f"\n{key}  {title}"), style="bold red")
-        out.print(
-            inert(f"  {count(len(records), 'case')}{places and ' of '}{places} on {devices}. The smallest:")
-        )
-        for line in _what_happened(smallest, key):
-            out.print(inert(f"    {line[:400]}"))
-        out.print(inert(f"  {repeat_command(run.header, smallest)}"), style="cyan")
+        where = f"{count(len(records), 'case')}{layers and ' of '}{layers} on {devices}"
+        out.print(f"\n{wrapped(_heading(run, key))}", style="bold red")
+        out.print(wrapped(f"In {where}. The smallest is {smallest.case}", 2, hang=0))
+        out.print("\n".join(_what_happened(smallest, key)))
+        for declaration, number in Counter(r.cured_by for r in records if r.cured_by).most_common():
+            out.print(wrapped(advice(declaration, f"{number:,} of them"), 2, hang=0), style="yellow")
+        _command(out, explain_command(run.header, smallest) or repeat_command(run.header, smallest))
 
 
 def _what_happened(record: Record, clause: str) -> list[str]:
-    for finding in record.findings:
-        if finding.clause == clause:
-            pattern = f" ({finding.pattern})" if finding.pattern else ""
-            tensor = f", {finding.tensor}" if finding.tensor else ""
-            return f"step {finding.step}{tensor}: {finding.message}{pattern}".splitlines()[:_MESSAGE_LINES]
-    return record.message.splitlines()[:_MESSAGE_LINES]
+    """A stack keeps its lines, so that an editor can follow them."""
+    text, looks = record.message, []
+    if finding := next((finding for finding in record.findings if finding.clause == clause), None):
+        text = ", ".join(filter(None, [f"step {finding.step}", finding.tensor])) + f": {finding.message}"
+        looks = [wrapped(f"Looks like: {finding.pattern}", 4)] if finding.pattern else []
+    first, *stack = [line[:400] for line in text.splitlines()[:_MESSAGE_LINES]] or [""]
+    return [wrapped(first, 4), *(inert(f"    {line}") for line in stack), *looks]
 
 
 def _verdict(out: Console, run: Run, assessment: Assessment) -> None:
     header = run.header
-    outcomes = [
-        f"{assessment.outcomes[name]:,} {name}" for name in get_args(Outcome) if assessment.outcomes[name]
-    ]
+    outcomes = listed(tally({**assessment.outcomes, "unfinished": len(assessment.unfinished)}).split(", "))
     devices = ", ".join(
         device.name + (" (simulated)" if device.simulated else "") for device in run.devices_used()
     )
     out.print()
     if header.note:
-        out.print(inert(f"Note: {header.note}"), style="yellow")
+        out.print(wrapped(f"Note: {header.note}"), style="yellow")
     out.print(
         inert(f"{header.subject}: {assessment.verdict}"),
         style="bold green" if assessment.conforms else "bold red",
     )
-    out.print(inert(f"{', '.join(outcomes) or 'No records'}; level {header.level}; on {devices}"))
+    out.print(wrapped(f"{outcomes or 'No case ran'}; level {header.level}{devices and '; on '}{devices}"))

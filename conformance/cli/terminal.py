@@ -1,13 +1,19 @@
 """How the commands print."""
 
 import os
+import shutil
 import sys
+import textwrap
+from collections.abc import Iterable
 from typing import IO, Any, cast
 
 import click
 from rich.console import Console
 
 from conformance.text import inert
+
+_WIDEST = 110
+_NO_BREAK = "\N{NO-BREAK SPACE}"
 
 
 class _Output:
@@ -35,3 +41,21 @@ def console() -> Console:
 def say(*lines: str) -> None:
     for line in lines:
         click.echo(inert(line))
+
+
+def wrapped(text: str, indent: int = 0, hang: int = 2) -> str:
+    """Prose, broken at spaces to fit the terminal. Ids and paths stay whole."""
+    lines = textwrap.fill(
+        inert(text),
+        min(shutil.get_terminal_size().columns, _WIDEST),
+        initial_indent=" " * indent,
+        subsequent_indent=" " * (indent + hang),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return lines.replace(_NO_BREAK, " ")
+
+
+def listed(names: Iterable[str]) -> str:
+    """A list that `wrapped` breaks only after a comma."""
+    return ", ".join(name.replace(" ", _NO_BREAK) for name in names)

@@ -5,13 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from conformance import subjects
-from conformance.cases.case import Case
+from conformance.cases import Case, parse
 from conformance.devices import Device, choose_devices
 from conformance.engine import run_case
 from conformance.errors import UsageError
 from conformance.explain import script
 from conformance.process.child import Child, ChildDied
 from conformance.runner.backend import is_fit_after
+from conformance.runner.declarations import cure
 from conformance.runs.records import Record
 from conformance.runs.results import error_record
 
@@ -35,6 +36,10 @@ class CaseRunner:
         except Exception as error:
             return replace(error_record(case.id, device.name, error), layer=case.layer), False
         return record, is_fit_after(record, device)
+
+    def cure(self, record: Record, device: Device, seconds: float) -> str:
+        """The declaration with which the case would pass, if any."""
+        return cure(parse(record.case), record, self.subject, device)
 
     def scripts(self, record: Record, device: Device, seconds: float) -> list[script.Script]:
         """The plainer ones first."""
@@ -60,6 +65,14 @@ class IsolatedCaseRunner(CaseRunner):
         if not fit:
             self.close()
         return record
+
+    def cure(self, record: Record, device: Device, seconds: float) -> str:
+        if record.outcome != "fail":
+            return ""
+        try:
+            return self._ask("cure", seconds, record, device, seconds)
+        except ChildDied:
+            return ""
 
     def scripts(self, record: Record, device: Device, seconds: float) -> list[script.Script]:
         return self._must("scripts", max(seconds, START_SECONDS), record, device, seconds)

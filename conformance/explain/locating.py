@@ -19,15 +19,6 @@ from conformance.runs.records import Finding, Record
 
 Run = Callable[[Case], Record]
 HAND_OFF = "the hand-off of the gradient"
-BOOKKEEPING = (
-    patterns.OVERWRITTEN,
-    patterns.ADDED,
-    patterns.UNCHANGED,
-    patterns.TWICE,
-    patterns.USE_LOST,
-    patterns.STALE,
-    patterns.OLD_NAN,
-)
 BY_CLAUSE = {
     **dict.fromkeys(["API-6", "API-10"], "construction"),
     **dict.fromkeys(["API-8", "API-11"], "packing the result"),
@@ -76,7 +67,7 @@ def _part_of(layer: Composite, first: Finding, action: str) -> str:
     if child is None:
         return {"TL-3": tensor, "TL-7": "the layer as a whole"}.get(first.clause, "the layer's own code")
     part = "the forward" if action == "evaluate" else f"the {action}"
-    if first.pattern in BOOKKEEPING or first.kind == "state":
+    if first.pattern in patterns.BOOKKEEPING or first.kind == "state":
         part = "the bookkeeping"
     return f"{part} of {child.path}, or the arguments that it is given"
 
@@ -143,7 +134,7 @@ def _input_grad(case: Case, name: str, wrong: set[str], run: Run) -> str:
 def _parameter_grad(case: Case, whole: str, first: Finding, run: Run) -> str:
     layer = case.description
     stage = next((stage for stage in layer.stages if whole in [one.name for one in stage.wholes]), None)
-    if stage is None or first.kind == "state" or first.pattern in BOOKKEEPING:
+    if stage is None or first.kind == "state" or first.pattern in patterns.BOOKKEEPING:
         return HAND_OFF
     if not isinstance(stage, Projection):
         return stage.title(backward=True)

@@ -191,6 +191,7 @@ class _Comparison:
             setting.fp8 = Quantization(context.fp8, recording, Fp8Ambiguity())
             setting.fp8.ambiguity.scales_are_known = True
         bounds = CallBounds(self.spec, setting, operands.inputs)
+        self.values.inputs = operands.inputs.values()
         parts = bounds.gradients(operands.grad_outputs) if operands.grad_outputs else bounds.outputs
         for name in self.observation.found:
             whole, index = _place(self.spec, name.rpartition(".")[0] or name)

@@ -12,6 +12,7 @@ import torch
 from conformance import cases, devices, subjects
 from conformance.cases.case import read_id
 from conformance.engine import run_case
+from conformance.runner.declarations import cure
 from conformance.runner.probe import Description
 from conformance.runner.smoke import require_kernels
 from conformance.runs.records import Record
@@ -83,6 +84,7 @@ class LoadedSubject:
         """Returns the record, and whether this process is fit for another case."""
         case, device = read_id(case_id), devices.parse_device(device_name)
         record = run_case(case, self._subject, device)
+        record.cured_by = cure(case, record, self._subject, device)
         if record.outcome == "unsupported":
             record.checked = self._clauses_of(case, device) if self._trace_clauses else {}
         return record, is_fit_after(record, device)

@@ -33,6 +33,7 @@ class FeatureCoverage:
     title: str
     status: Status
     cases: int  # that use the feature and got as far as values, whether they passed or failed
+    planned: int  # all of the run's cases that use it
     clauses: dict[str, str]  # id -> title
     unreached: list[str]  # those of `clauses` that no case checked
     gaps: list[Gap]  # the largest first; empty exactly if the status is "checked"
@@ -59,6 +60,7 @@ class FeatureCoverage:
 class _Cases:
     """What became of the cases that use one feature."""
 
+    planned: int = 0
     judged: int = 0
     stopped: int = 0  # by an exception, a crash or a timeout
     unfinished: int = 0
@@ -88,6 +90,7 @@ def _sort_cases(run: Run) -> dict[Feature, _Cases]:
         blamed = counts_against(record) if reason else ()
         for feature in {*used, *blamed}:
             found = cases[feature]
+            found.planned += 1
             found.judged += judged
             if reason:
                 (found.own if feature in blamed else found.others)[reason] += 1
@@ -95,6 +98,7 @@ def _sort_cases(run: Run) -> dict[Feature, _Cases]:
                 found.stopped += 1
     for case, _ in run.unfinished():
         for feature in features_of(case):
+            cases[feature].planned += 1
             cases[feature].unfinished += 1
     return cases
 
@@ -124,7 +128,7 @@ def _coverage(
         if not gaps and (unreached or not judged):
             gaps = [Gap(_why_no_case(run, feature, cases))]
     status: Status = "not checked" if not judged else "partly checked" if gaps else "checked"
-    return FeatureCoverage(feature.title, status, judged, clauses, unreached, gaps)
+    return FeatureCoverage(feature.title, status, judged, cases.planned, clauses, unreached, gaps)
 
 
 def _why_no_case(run: Run, feature: Feature, cases: _Cases) -> Reason:

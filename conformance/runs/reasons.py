@@ -91,7 +91,7 @@ def counts_against(record: Record) -> tuple[Feature, ...]:
     """The features that a record with a reason leaves unchecked.
 
     A case of FP8 with `main_grad` that ends for want of FP8 says nothing against `main_grad`. Where the
-    message does not show the cause, every feature that the case uses may be it.
+    message and the run's trials do not show the cause, every feature that the case uses may be it.
     """
     used, message = features_of(record.case), record.message.partition("\n")[0]
     family = tuple(feature for feature in used if feature.is_layer) or used
@@ -105,6 +105,9 @@ def counts_against(record: Record) -> tuple[Feature, ...]:
         return named
     if record.outcome == "pass" or re.search(r"rejects an option|has no |takes no |multiples of", message):
         return family
+    if record.lacks:
+        rest = features_of(":".join(part for part in record.case.split(":") if part not in record.lacks))
+        return tuple(feature for feature in used if feature not in rest and feature.signs) or family
     return tuple(feature for feature in used if feature.is_layer or feature.signs) or used
 
 

@@ -45,7 +45,9 @@ def test_every_field_of_the_results_is_read():
 def test_the_results_are_reported_compared_and_drafted_from(tmp_path):
     report = invoke("report", SAMPLES, "--out", tmp_path)
     assert report.exit_code == 1
-    assert "1 pass, 1 fail, 1 error, 1 crash, 1 unsupported, 1 skipped, 2 known" in report.output
+    assert "1 passed, 1 failed, 1 raised, 1 crashed, 2 known failures, 1 unsupported, 1 skipped" in " ".join(
+        report.output.split()
+    )
     assert invoke("diff", SAMPLES, tmp_path).output.endswith("No change: 8 cases compared.\n")
     assert "An empty grid is launched." in invoke("expect", SAMPLES).output
 

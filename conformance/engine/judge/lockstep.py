@@ -133,7 +133,7 @@ class Judge(ExitStack):
             fp8 = case.setting_under(step.recipe or case.recipe)
             setting.fp8 = Quantization(fp8, recording, ambiguity, case.repeat, case.override)
         inputs = {name: data.input(call, name) for name in self.layer.inputs}
-        bounds = bounds_of(data.layer_of(call), setting, inputs)
+        bounds, self.values.inputs = bounds_of(data.layer_of(call), setting, inputs), inputs.values()
         for stage in self.layer.projections if step.event == "calibrate" else ():
             ambiguity.note(stage.number, "input", bounds.operands[stage.inputs[0]])
         return bounds

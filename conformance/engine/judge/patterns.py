@@ -1,6 +1,7 @@
 """Says what a wrong tensor looks like, and where it is wrong."""
 
 import math
+from collections.abc import Iterable
 from itertools import accumulate
 
 import torch
@@ -12,7 +13,12 @@ from conformance.engine.floats import rounded, ulp
 from conformance.engine.judge.verdicts import Allowed
 from conformance.runs.records import WrongMap
 
-UNWRITTEN = "NaN where a number is due: unwritten memory, or old values that were read"
+UNWRITTEN = (
+    "NaN where a number is due: unwritten memory, old values that were read, or inf / inf and the like"
+)
+FP16_OVERFLOW = "an fp16 overflow: some value on the way was beyond 65,504"
+OVERFLOW = "an infinity where a number is due: an overflow, or a division by zero"
+SATURATED = "an fp16 overflow was stored as 65,504, and not as an infinity"
 OLD_NAN = "NaN in the old values survived the overwrite"
 HIDDEN_NAN = "a NaN or an infinity was hidden"
 UNCHANGED = "unchanged: the gradient never arrived"
@@ -23,6 +29,12 @@ TWICE = "counted twice"
 USE_LOST = "one use of the weight is missing"
 STALE = "a stale value from an earlier step"
 ROUNDED_EARLY = "rounded early"
+ZERO_BY_OVERFLOW = "all zeros, as after an fp16 overflow in a sum of squares"
+BOOKKEEPING = (OVERWRITTEN, ADDED, UNCHANGED, TWICE, USE_LOST, STALE, OLD_NAN)
+
+FP16_MAX = torch.finfo(torch.float16).max
+# The NaN with which torch fills new memory, as float64. Arithmetic on x86 and on a GPU makes other ones.
+FILL_BITS = 0x7FF8 << 48
 MAP_CELLS = 48
 FEWEST_FOR_A_FACTOR = 4  # elements; any error in a single one is a factor
 
@@ -35,6 +47,7 @@ def describe(
     parts: list[Sum] | None = None,
     previous: Tensor | None = None,
     splits: tuple[int, ...] = (),
+    inputs: Iterable[Tensor] = (),
 ) -> str:
     """`before` is what an accumulator held, and `parts` are the gradients that were due to it."""
     wrong, exact = allowed.wrong(observed), allowed.exact
@@ -43,6 +56,10 @@ def describe(
         return OLD_NAN
     if not allowed.bounded[wrong].any():
         return HIDDEN_NAN
+    in_fp16 = torch.float16 in (activation_dtype, allowed.dtype)
+    if in_fp16 and (observed[wrong].abs() == FP16_MAX).all():
+        return SATURATED
+    largest_input = max(map(_largest, inputs), default=0.0)
 
     def resembles(guess: Tensor) -> bool:
         miss = (observed - guess)[sound].norm()
@@ -59,11 +76,13 @@ def describe(
         guesses.append((STALE, previous))
     for name, guess in guesses:
         if wrong[sound].any() and resembles(guess):
-            return name
+            return ZERO_BY_OVERFLOW if name == ZERO and in_fp16 and largest_input**2 > FP16_MAX else name
 
     place = _place(as_matrix(wrong), splits)
     if not observed[wrong].isfinite().all():
-        return f"{UNWRITTEN}{'; ' + place if place else ''}"
+        # A sum of a few such results, or of a few products of such inputs, does not fit.
+        near_the_top = max(_largest(exact), largest_input**2) > FP16_MAX / 4
+        return "; ".join(filter(None, [_why_not_finite(observed[wrong], in_fp16, near_the_top), place]))
     if _within_a_rounding(observed, allowed, parts or [], activation_dtype, wrong):
         return ROUNDED_EARLY
     gained, due = (observed - start)[sound], (exact - start)[sound]
@@ -75,6 +94,19 @@ def describe(
     ):
         return f"off by a constant factor of {factor:.4g}"
     return place
+
+
+def _largest(tensor: Tensor) -> float:
+    return float(tensor.abs().nan_to_num(0, 0, 0).max()) if tensor.numel() else 0.0
+
+
+def _why_not_finite(values: Tensor, in_fp16: bool, near_the_top: bool) -> str:
+    """Unwritten memory shows as NaN. An overflow shows as an infinity, or as NaN once two have met."""
+    nans = values[values.isnan()]
+    if values.isinf().sum() >= len(nans):
+        return FP16_OVERFLOW if in_fp16 else OVERFLOW
+    is_fill = (nans.double().view(torch.int64) == FILL_BITS).any()
+    return FP16_OVERFLOW if in_fp16 and near_the_top and not is_fill else UNWRITTEN
 
 
 def _within_a_rounding(

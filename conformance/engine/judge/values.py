@@ -1,6 +1,6 @@
 """Gives the verdict on one tensor's values. The suite, the ranks and shadow mode all judge through this."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -38,6 +38,7 @@ class ValueJudge:
     device: str | torch.device = "cpu"  # of the reference
     fp8: bool = False
     ordinary_data: bool = False  # whether rounding errors on them look like noise
+    inputs: Collection[Tensor] = ()  # of the latest call; their size tells whether fp16 may have overflowed
     _previous: dict[str, Tensor] = field(default_factory=dict)
 
     @property
@@ -87,7 +88,7 @@ class ValueJudge:
         log.show(name, expected, found if ok or found != expected else "wrong value", ok)
         if not ok:
             pattern = patterns.describe(
-                observed, allowed, self.dtype, due.before, due.parts, previous, due.splits
+                observed, allowed, self.dtype, due.before, due.parts, previous, due.splits, self.inputs
             )
             wrong = allowed.wrong(observed)
             clause = due.by_pattern.get(pattern, due.clause)
