@@ -31,7 +31,8 @@ def command(first: Path, second: Path, page: Path | None) -> None:
 
 
 def _lines(comparison: Comparison) -> list[str]:
-    lines = [f"{step.folder}: {step.header.layout}" for step in (comparison.first, comparison.second)]
+    steps = comparison.first, comparison.second
+    lines = [f"{step.folder}: {step.header.layout}; recorded {step.header.time}" for step in steps]
     for title, names in comparison.not_checked.items():
         more = f", and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
         lines.append(f"Not checked. {title}: {', '.join(names[:_SHOWN])}{more}.")

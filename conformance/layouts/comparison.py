@@ -4,9 +4,7 @@ The verdict rests on the parameters' gradients. Activations only say where a dif
 layouts are inferred.
 """
 
-import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,33 +13,11 @@ from torch import Tensor
 
 from conformance.errors import UsageError
 from conformance.layouts import sketches
-from conformance.layouts.joining import Step, Whole
+from conformance.layouts.gradients import LOOSE, MARGIN, Row, judge, times
+from conformance.layouts.joining import Step
 from conformance.layouts.probes import INPUT_GRADIENT, OUTPUT
 from conformance.layouts.sketches import norm
 from conformance.text import count
-
-MARGIN = 1.5
-"""A trial's noise is a few times a real rounding's. The limit is this many times its largest effect."""
-LOOSE = 0.5
-"""With such a limit, a gradient that is half as large would pass."""
-
-_FACTORS = {0.5: "half", 0.25: "a quarter", 0.125: "an eighth", 2: "twice"}
-
-
-@dataclass(frozen=True)
-class Row:
-    """Sizes are shares of the first record's norm."""
-
-    module: str
-    tensor: str
-    difference: float
-    limit: float
-    look: str  # empty within the limit
-    is_parameter: bool = False
-
-    @property
-    def place(self) -> str:
-        return f"{self.module or 'the model itself'}: {self.tensor}"
 
 
 @dataclass
@@ -83,7 +59,9 @@ class Comparison:
             return f"{len(self.differing):,} of {count(len(self.gradients), 'gradient')} differ"
         if not self.agrees:
             return "No gradient could be judged"
-        return f"{count(len(self.gradients) - len(self.loose), 'gradient')} agree to within rounding"
+        judged = len(self.gradients) - len(self.loose)
+        agreeing = f"{count(judged, 'gradient')} {'agrees' if judged == 1 else 'agree'} to within rounding"
+        return f"{agreeing}, and {len(self.loose):,} could not be judged" if self.loose else agreeing
 
     @property
     def not_checked(self) -> dict[str, list[str]]:
@@ -92,6 +70,9 @@ class Comparison:
                 row.place for row in self.loose
             ],
             "These parameters have no gradient, or one of zeros, in both records": self.untrained,
+            "These activations differ, though no gradient shows it": [
+                row.place for row in self.rows if row.look and not self.differing
+            ],
             "These activations are in one record only, or could not be put together": self.unjoined,
         }
         return {title: names for title, names in lists.items() if names}
@@ -118,7 +99,7 @@ def compare(first_folder: Path, second_folder: Path) -> Comparison:
     uncalled = [module for module in owners if module not in first.header.modules]
     for module in dict.fromkeys([*reversed(first.header.modules), *uncalled]):
         for name in (name for name, owner in zip(first.parameters, owners, strict=True) if owner == module):
-            if row := _gradient(name, first.parameters[name], second.parameters[name]):
+            if row := judge(name, first.parameters[name], second.parameters[name]):
                 result.rows.append(row)
             else:
                 result.untrained.append(name)
@@ -151,59 +132,6 @@ def _require_alike(first: Step, second: Step) -> None:
         raise refuse("the model draws random numbers, which depend on the layout; set dropout to 0")
 
 
-def _gradient(name: str, first: Whole, second: Whole) -> Row | None:
-    expected = first.gradients[0]
-    size = norm(expected) or max(map(norm, (*first.gradients, *second.gradients)))
-    if size == 0:
-        return None
-    resolution = max(first.entry.resolution, second.entry.resolution)
-    limit = MARGIN * max(first.noise, second.noise) + resolution * size
-    furthest = max(norm(each - expected) for each in (*first.gradients, *second.gradients))
-    look = ""
-    if not (math.isfinite(furthest) and furthest <= limit):
-        look = next(_looks(first, second, limit))
-    tensor = f"gradient of {name.rpartition('.')[2] if '*' not in first.entry.module else name}"
-    return Row(first.entry.module, tensor, furthest / size, limit / size, look, is_parameter=True)
-
-
-def _looks(first: Whole, second: Whole, limit: float) -> Iterator[str]:
-    """The most telling comes first."""
-    expected, found = first.gradients[0], second.gradients[0]
-    for which, whole in (("first", first), ("second", second)):
-        if not all(gradient.isfinite().all() for gradient in whole.gradients):
-            yield f"is not finite in the {which} record"
-        if not whole.has_gradient:
-            yield f"is None in the {which} record"
-        for (one, a), (other, b) in itertools.combinations(zip(whole.ranks, whole.gradients, strict=True), 2):
-            if norm(a - b) > limit:
-                ranks = f"differs between replicas in the {which} record (ranks {one[0]} and {other[0]})"
-                total = torch.stack(second.gradients).sum(0)
-                for word, reduced in (("sum", total), ("mean", total / len(second.gradients))):
-                    if whole is second and norm(reduced - expected) <= limit:
-                        yield f"{ranks}; their {word} is right, so a reduction is missing"
-                yield ranks
-        if not whole.gradients[0].any():
-            yield f"is zero in the {which} record"
-    yield _scaled(expected, found, limit)
-
-
-def _scaled(expected: Tensor, found: Tensor, limit: float) -> str:
-    factor = float((expected * found).sum() / (expected * expected).sum())
-    if norm(found - factor * expected) > limit * abs(factor):
-        return f"differs by {norm(found - expected) / norm(expected):.2g} of its norm"
-    return _times(factor, limit / norm(expected))
-
-
-def _times(factor: float, share: float) -> str:
-    if factor < 0:
-        return f"has the opposite sign, and {-factor:.3g} times the size"
-    named = next((word for value, word in _FACTORS.items() if abs(factor / value - 1) <= share), None)
-    digits = (
-        3 if abs(factor - 1) > 0.05 or factor == 1 else 1 - math.floor(math.log10(abs(factor - 1)) + 0.01)
-    )
-    return f"is {named or f'{factor:.{digits}g} times'} as large"
-
-
 def _activation(key: str, first: Step, second: Step, scale: float) -> Row | None:
     if key not in first.header.activations or key not in second.header.activations:
         return None
@@ -224,7 +152,7 @@ def _activation(key: str, first: Step, second: Step, scale: float) -> Row | None
     if difference > limit:
         factor = float((_mean_square(found) / _mean_square(expected)).sqrt())
         is_scaled = 0 < factor < math.inf and sketches.distance(expected, found / factor) <= limit
-        look = _times(factor, limit) if is_scaled else f"differs by {difference:.2g} of its norm or more"
+        look = times(factor, limit) if is_scaled else f"differs by {difference:.2g} of its norm or more"
     return Row(module, kind, difference, limit, look)
 
 

@@ -22,6 +22,9 @@ class Whole:
     ranks: list[list[int]]
     has_gradient: bool
     noise: float
+    drift: float
+    bands: list[Tensor]  # for each replica
+    band_noise: Tensor
 
 
 class Step:
@@ -48,10 +51,28 @@ class Step:
         def sums(kind: str) -> list[Tensor]:
             return [_sum([rank.tensors[f"{kind}/{name}"] for rank in replica]) for replica in replicas]
 
-        noises = [math.hypot(*(rank.header.parameters[name].noise for rank in each)) for each in replicas]
+        def furthest(shift: str) -> float:
+            return max(
+                math.hypot(*(getattr(rank.header.parameters[name], shift) for rank in replica))
+                for replica in replicas
+            )
+
+        squares = [
+            _sum([rank.tensors[f"band noise/{name}"].double() ** 2 for rank in each]) for each in replicas
+        ]
         numbers = [[rank.header.rank for rank in replica] for replica in replicas]
         has_gradient = any(rank.header.parameters[name].has_gradient for rank in holders)
-        return Whole(entry, sums("weight"), sums("gradient"), numbers, has_gradient, max(noises))
+        return Whole(
+            entry,
+            sums("weight"),
+            sums("gradient"),
+            numbers,
+            has_gradient,
+            furthest("noise"),
+            furthest("drift"),
+            sums("bands"),
+            torch.stack(squares).amax(0).sqrt(),
+        )
 
     def means(self, moments: str) -> Tensor:
         """The mean and the mean square over all ranks, which neither sharding nor replicas change."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from conformance.layouts import shards, sketches, snapshot
 
@@ -56,23 +56,26 @@ class Probes:
             yield
 
     @torch.compiler.disable
-    def _enter(self, path: str, module: nn.Module, *arguments: Any) -> Any:
+    def _enter(self, path: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Lists and dicts among the arguments are passed on as they are: the module may fill them."""
         name = shards.module_name(path)
-        leaves, structure = tree_flatten(arguments)
-        tensors = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         if not self.modules or module is next(iter(self.modules.values())):  # The model itself.
             self._random = snapshot.random_states()
-            self.data += _moments(leaves[tensors[0]]) if tensors else 0
+            first = _first_tensor(tree_leaves((args, kwargs)))
+            self.data += 0 if first is None else _moments(first)
         self.modules.setdefault(name, module)
-        if not tensors or not _is_plain(x := leaves[tensors[0]]):
+        x = given = _first_tensor([*args, *kwargs.values()])
+        if x is None or not _is_plain(x):
             return None
         if self._trial and name in self.in_fp8:
             x = self._noisy(x, name, _FP8_INPUT)
         if x.requires_grad and torch.is_grad_enabled():
             x = x.view_as(x)  # so that the hook sees this module's share of the gradient
             _hook(x, functools.partial(self._passing, INPUT_GRADIENT, name, _computes(module)))
-        leaves[tensors[0]] = x
-        return tree_unflatten(leaves, structure)
+        return (
+            tuple(x if each is given else each for each in args),
+            {key: x if each is given else each for key, each in kwargs.items()},
+        )
 
     @torch.compiler.disable
     def _leave(self, path: str, module: nn.Module, _args: Any, _kwargs: Any, output: Any) -> Any:
@@ -81,7 +84,7 @@ class Probes:
             self.draws |= not snapshot.same(self._random, snapshot.random_states())
         if getattr(module, "fp8", False) is True:
             self.in_fp8.add(name)
-        y = next((leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)), None)
+        y = _first_tensor(tree_leaves(output))
         if y is None or not _is_plain(y):
             return None
         passed = self._passing(OUTPUT, name, _computes(module), y)
@@ -120,6 +123,10 @@ class Probes:
         generator = torch.Generator(tensor.device).manual_seed(zlib.crc32(f"{pair} {key}".encode()))
         noise = torch.empty_like(tensor, dtype=torch.float32).uniform_(-size, size, generator=generator)
         return tensor + (sign * noise * tensor.detach().nan_to_num(0, 0, 0)).to(tensor.dtype)
+
+
+def _first_tensor(values: list[Any]) -> Tensor | None:
+    return next((value for value in values if isinstance(value, Tensor)), None)
 
 
 def _hook(tensor: Tensor, hook: Callable[[Tensor], Tensor]) -> None:

@@ -23,7 +23,10 @@ _Count = Annotated[int, must("be at least 1", lambda number: number >= 1)]
 
 @dataclass
 class Parameter:
-    """The file's tensors `weight/NAME` and `gradient/NAME` are this rank's shares of the whole's sketches."""
+    """The file's `weight/NAME`, `gradient/NAME` and `bands/NAME` are this rank's shares of the sketches.
+
+    `band noise/NAME` is the furthest that a trial moved each number of the last.
+    """
 
     module: str
     shape: list[int]  # of the whole
@@ -32,6 +35,7 @@ class Parameter:
     has_gradient: bool
     noise: float  # the furthest that a trial moved the gradient's sketch
     resolution: float  # of the gradient's dtype
+    drift: float = 0.0  # how far a call without noise moved it, if that was more than a few roundings
 
 
 @dataclass
@@ -47,6 +51,7 @@ class Activation:
 @dataclass
 class Header:
     run: str  # the same on all ranks of one recording
+    time: str
     rank: int
     ranks: _Count
     layout: str
@@ -72,6 +77,10 @@ class Rank:
         folder.mkdir(parents=True, exist_ok=True)
         with replacing(_path(folder, self.header.rank)) as file:
             file.write(data)
+
+
+def discard(folder: Path, rank: int) -> None:
+    _path(folder, rank).unlink(missing_ok=True)
 
 
 def read(folder: Path) -> list[Rank]:

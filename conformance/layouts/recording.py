@@ -1,7 +1,9 @@
 """`conformance.record_step`."""
 
+import datetime
 import math
 import os
+import sys
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from conformance import versions
+from conformance import stand_in, versions
 from conformance.layouts import record, shards, sketches
 from conformance.layouts.probes import Probes
 from conformance.layouts.shards import Groups, Shard
@@ -23,6 +25,7 @@ T = TypeVar("T")
 TRIALS = 4
 _BYTES_OF_AN_ENTRY = 1024  # in the header, at most
 _NEARLY_ALIGNED = 0.1
+_FEW_ROUNDINGS = 4  # Atomics may change the last bits from call to call.
 
 
 def record_step(
@@ -36,16 +39,18 @@ def record_step(
     """Calls `step()`, and writes a record of it to `folder` for `conformance compare`. Every rank calls it.
 
     `step` runs forward and backward and reduces the gradients, always on the same data, and leaves out the
-    optimizer. It runs four more times with noise as large as rounding, to measure what that does. Afterwards
-    the model is as the first call left it, and that call's result is returned. The groups default to
-    Megatron-Core's.
+    optimizer. It runs once more to see that it repeats, and four times with noise as large as rounding, to
+    measure what that does. Afterwards the model is as the first call left it, and that call's result is
+    returned. The groups default to Megatron-Core's.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be one torch.nn.Module, not a {type(model).__name__}")
     groups = Groups.find(tensor_group, expert_group)
+    shards.reshard(model)
     held = list(shards.of_model(model, groups))
     room = _room_for_activations(model, held)
     Path(folder).mkdir(parents=True, exist_ok=True)
+    record.discard(Path(folder), shards.rank())  # or it would be compared in place of a step that fails
     weights = {shard.name: shard.sketch(shard.parameter) for shard in held}
     start = Snapshot(model)
 
@@ -55,19 +60,34 @@ def record_step(
         shards.gather_gradients(model)
         return result, {shard.name: shard.sketch(shard.gradient) for shard in held}
 
+    def banded() -> dict[str, Tensor]:
+        return {shard.name: shard.sketch(shard.gradient, banded=True) for shard in held}
+
     result, gradients = run(plain := Probes(0, room))
     _check_step(plain, held, weights)
     parameters = {shard.name: _describe(shard) for shard in held}
     activations = {key: _describe_activation(key, plain, groups) for key in plain.rows}
+    bands = banded()
+    band_noise = {name: torch.zeros_like(sketch) for name, sketch in bands.items()}
     end = Snapshot(model)
+
+    def shifts(probes: Probes) -> dict[str, float]:
+        start.restore()
+        moved = run(probes)[1]
+        if not torch.allclose(probes.data, plain.data, rtol=sketches.RESOLUTION, atol=0, equal_nan=True):
+            raise ValueError("step() gave the model other data when it ran again; fetch the batch before")
+        return {name: norm(moved[name] - gradients[name]) for name in moved}
+
     try:
+        for name, shift in shifts(Probes(0, room, kept=set())).items():
+            rounding = max([parameters[name].resolution, *plain.resolutions.values()]) * norm(gradients[name])
+            parameters[name].drift = shift if shift > _FEW_ROUNDINGS * rounding else 0.0
         for number in range(1, TRIALS + 1):
-            start.restore()
-            moved = run(trial := Probes(number, room, set(plain.rows), plain.in_fp8))[1]
-            if not torch.allclose(trial.data, plain.data, rtol=sketches.RESOLUTION, atol=0, equal_nan=True):
-                raise ValueError("step() gave the model other data when it ran again; fetch the batch before")
-            for name, entry in parameters.items():
-                entry.noise = max(entry.noise, norm(moved[name] - gradients[name]))
+            trial = Probes(number, room, set(plain.rows), plain.in_fp8)
+            for name, shift in shifts(trial).items():
+                parameters[name].noise = max(parameters[name].noise, shift)
+            for name, sketch in banded().items():
+                band_noise[name] = band_noise[name].maximum((sketch - bands[name]).abs())
             for key in activations.keys() & trial.rows.keys():
                 activations[key].noise = max(activations[key].noise, _shift(plain.rows[key], trial.rows[key]))
     finally:
@@ -75,10 +95,11 @@ def record_step(
 
     header = record.Header(
         _shared_id(),
+        datetime.datetime.now().astimezone().isoformat(" ", "seconds"),
         shards.rank(),
         shards.world_size(),
         str(groups),
-        versions.installed(),
+        _versions(),
         list(plain.modules),
         parameters,
         activations,
@@ -87,17 +108,16 @@ def record_step(
         plain.draws,
         plain.left_out,
     )
-    tensors = {f"weight/{name}": sketch for name, sketch in weights.items()}
-    tensors |= {f"gradient/{name}": sketch for name, sketch in gradients.items()}
+    kinds = {"weight": weights, "gradient": gradients, "bands": bands, "band noise": band_noise}
+    tensors = {f"{kind}/{name}": sketch for kind, named in kinds.items() for name, sketch in named.items()}
     record.Rank(header, tensors | plain.rows).write(Path(folder))
     return result
 
 
 def _room_for_activations(model: nn.Module, held: list[Shard]) -> int:
     entries = 2 * (len(held) + len(list(model.modules())))
-    needed = (
-        sum(2 * 4 * math.prod(sketches.bins(shard.shape)) for shard in held) + entries * _BYTES_OF_AN_ENTRY
-    )
+    numbers = sum(math.prod(size(shard.shape)) for shard in held for size in (sketches.bins, sketches.bands))
+    needed = 2 * numbers * torch.float32.itemsize + entries * _BYTES_OF_AN_ENTRY  # two sketches of each shape
     if needed > record.MAX_BYTES:
         raise ValueError(
             f"{len(held):,} parameters would pass a record's limit of {record.MAX_BYTES >> 20} MiB a rank"
@@ -139,6 +159,17 @@ def _shift(plain: Tensor, moved: Tensor) -> float:
     if plain.shape == moved.shape and (shift := norm(moved - plain)) < _NEARLY_ALIGNED * norm(plain):
         return shift / norm(plain)
     return sketches.distance(plain, moved)
+
+
+def _versions() -> dict[str, str]:
+    """What an upgrade may change. Trainers are often run from a checkout, so they are asked themselves."""
+    found = versions.installed()
+    for name in ("torch", "megatron.core", "transformers"):
+        if version := getattr(sys.modules.get(name), "__version__", ""):
+            found[name] = str(version)
+    if implementation := stand_in.standing_in():
+        found["transformer-engine"] = f"{implementation} stood in for it"
+    return found
 
 
 def _shared_id() -> str:

@@ -91,23 +91,28 @@ class Shard:
     def gradient(self) -> Tensor | None:
         return getattr(self.parameter, "main_grad", self.parameter.grad)
 
-    def sketch(self, tensor: Tensor | None) -> Tensor:
+    def sketch(self, tensor: Tensor | None, banded: bool = False) -> Tensor:
         if tensor is None:
-            return torch.zeros(sketches.bins(self.shape))
+            return torch.zeros((sketches.bands if banded else sketches.bins)(self.shape))
         if hasattr(tensor, "full_tensor"):  # a DTensor
             tensor = tensor.full_tensor()
         places = [np.arange(size) for size in tensor.shape]
         if self.count > 1:
             place, piece = places[self.dim], tensor.shape[self.dim] // self.stride
             places[self.dim] = (place // piece * self.count + self.index) * piece + place % piece
-        return sketches.of_parameter(tensor, places, self.shape)
+        return sketches.of_parameter(tensor, places, self.shape, banded)
 
 
 def of_model(model: nn.Module, groups: Groups) -> Iterator[Shard]:
     named = dict(model.named_parameters())
     experts_here = collections.Counter(map(module_name, named))
+    paths: dict[str, str] = {}
     for path, parameter in named.items():
         name, owner = _unwrapped(path), path.rpartition(".")[0]
+        if (other := paths.setdefault(name, path)) != path:
+            raise ValueError(f"{other} and {path} have one name once the wrappers' names are left out")
+        if getattr(parameter, "_is_flat_param", False) or getattr(parameter, "_fsdp_flattened", False):
+            raise NotImplementedError(f"{path} is part of a flat parameter, which cannot be recorded")
         if is_expert(parameter) and (number := _EXPERT_NUMBER.search(name)):
             first = groups.expert.index(rank()) * experts_here[module_name(path)]
             name = f"{name[: number.start()]}{first + int(number[0])}{name[number.end() :]}"
@@ -117,6 +122,14 @@ def of_model(model: nn.Module, groups: Groups) -> Iterator[Shard]:
             yield Shard(name, module_name(owner), parameter, *cut, ranks.index(rank()), len(ranks))
         else:
             yield Shard(name, module_name(owner), parameter)
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward without a backward, FSDP2 leaves gathered copies in the parameters' places."""
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+        for module in model.modules():
+            if isinstance(module, fsdp.FSDPModule):
+                module.reshard()
 
 
 def _cut(module: Any, parameter: Any) -> tuple[int, int] | None:

@@ -16,6 +16,7 @@ FOLDS = 8
 """Of an activation's row. Shards of a row are taken to be multiples of this."""
 RESOLUTION = torch.finfo(torch.float32).eps
 
+_ROW_BANDS, _BANDED_NUMBERS = 128, 2048
 _CHUNK = 1 << 22  # elements that are widened at once
 _QUERIES, _QUERIES_AT_ONCE = 4096, 256
 
@@ -27,22 +28,36 @@ def bins(shape: Sequence[int]) -> tuple[int, int]:
     return max(down, 1), max(min(columns, SIDE**2 // max(down, 1)), 1)
 
 
-def of_parameter(shard: Tensor, places: Sequence[np.ndarray], shape: Sequence[int]) -> Tensor:
+def bands(shape: Sequence[int]) -> tuple[int, int]:
+    """The shape of the banded sketch."""
+    down = max(min(math.prod(shape[:-1]), _ROW_BANDS), 1)
+    return down, max(min(math.prod(shape[-1:]), _BANDED_NUMBERS // down), 1)
+
+
+def of_parameter(shard: Tensor, places: Sequence[np.ndarray], shape: Sequence[int], banded: bool) -> Tensor:
     """Rows, and columns, are added into bins with signs that their places in the whole decide.
 
     So the shards' sketches add up to the whole's, and norms are kept on average. `places` has the whole's
     index of each of the shard's, for each dimension. A tensor that fits only changes signs.
+
+    Neighbours go to different bins, which measures a local error best. If `banded` they go to the same, which
+    keeps a fused weight's parts apart.
     """
     rows = np.zeros(1, np.int64)
     for place, size in zip(places[:-1], shape[:-1], strict=True):
         rows = np.add.outer(rows * size, place).ravel()
     columns = places[-1] if places else rows
-    down, across = bins(shape)
+    if banded:
+        down, across = bands(shape)
+        numbers = rows * down // math.prod(shape[:-1]), columns * across // math.prod(shape[-1:])
+    else:
+        down, across = bins(shape)
+        numbers = rows % down, columns % across
     row_bins, row_signs, column_bins, column_signs = (
         torch.from_numpy(each).to(shard.device)
-        for each in (rows % down, _signs(rows, 1)[:, None], columns % across, _signs(columns, 2))
+        for each in (numbers[0], _signs(rows, 1)[:, None], numbers[1], _signs(columns, 2))
     )
-    matrix = shard.detach().reshape(len(rows), len(columns))
+    matrix = shard.detach().to_dense().reshape(len(rows), len(columns))
     sketch = torch.zeros(down, across, dtype=torch.float64, device=shard.device)
     step = max(_CHUNK // max(len(columns), 1), 1)
     for part in (slice(top, top + step) for top in range(0, len(rows), step)):

@@ -1,5 +1,6 @@
 """Records of a small model in one process, as before and after an upgrade."""
 
+import itertools
 import shutil
 from pathlib import Path
 
@@ -64,6 +65,108 @@ def test_a_wrong_gradient_is_named_and_described(tmp_path, spoil, look):
     result = compare(recorded(tmp_path / "a", network()), recorded(tmp_path / "b", model))
     assert (result.agrees, result.culprit.place) == (False, "4: gradient of weight")
     assert result.culprit.look.startswith(look)
+
+
+@pytest.mark.parametrize(
+    ("factors", "look"),
+    [
+        ([1.1, 0.9], "the same step again moved it by 0.2 "),
+        ([1, 50], "the same step again moved it by 49"),
+        ([2, 2, torch.nan, 2], "it was not finite when the step ran again"),
+    ],
+)
+def test_a_gradient_that_changes_from_call_to_call_cannot_widen_its_own_limit(tmp_path, factors, look):
+    model, each = network(), itertools.cycle(factors)
+    model[4].weight.register_hook(lambda gradient: gradient * next(each))
+    steady, racing = recorded(tmp_path / "a", network()), recorded(tmp_path / "b", model)
+    for which, result in (("second", compare(steady, racing)), ("first", compare(racing, steady))):
+        assert (result.agrees, result.culprit.place) == (False, "4: gradient of weight")
+        assert result.culprit.look.startswith(f"is not repeatable in the {which} record")
+    assert look in compare(steady, racing).culprit.look
+
+
+def test_last_bits_that_change_from_call_to_call_are_rounding(tmp_path):
+    model, each = network(), itertools.cycle([1, 1 + 2**-23])
+    model[4].weight.register_hook(lambda gradient: gradient * next(each))
+    assert compare(recorded(tmp_path / "a", network()), recorded(tmp_path / "b", model)).agrees
+
+
+@pytest.mark.parametrize(("dim", "word"), [(0, "rows"), (1, "columns")])
+@pytest.mark.parametrize("factor", [0, 0.5, 2, -1])
+def test_a_small_part_of_a_fused_weight_is_judged_by_itself(tmp_path, dim, word, factor):
+    def fused(folder, factor, microbatches=1):
+        model, scales = network(torch.bfloat16), torch.ones(80, 96, dtype=torch.bfloat16)
+        scales.narrow(dim, 0, 32).fill_(factor / 512)  # as the queries' gradient is beside the values'
+        model[4].weight.register_hook(lambda gradient: gradient * scales)
+        return recorded(tmp_path / folder, model, microbatches)
+
+    right = fused("a", 1)
+    assert compare(right, fused("b", 1, microbatches=4)).agrees
+    (row,) = compare(right, fused("c", factor)).differing
+    assert row.difference < row.limit
+    assert row.look.startswith(f"differs in its small {word}")
+
+
+def test_none_is_not_zero(tmp_path):
+    def with_unused(folder, gradient):
+        model = network()
+        model.unused = nn.Parameter(torch.ones(3))
+        model.unused.grad = gradient
+        return recorded(tmp_path / folder, model)
+
+    none, zero = with_unused("a", None), with_unused("b", torch.zeros(3))
+    assert compare(none, zero).culprit.look == "is None in the first record and zero in the second"
+    assert compare(zero, none).culprit.look == "is None in the second record and zero in the first"
+    assert compare(none, with_unused("c", None)).untrained == ["unused"]
+
+
+def test_a_module_still_fills_the_list_that_it_is_given(tmp_path):
+    class WithAuxiliaryLoss(nn.Linear):
+        def forward(self, x, losses):
+            losses.append(self.weight.sum())
+            return super().forward(x)
+
+    def step():
+        y = model(torch.ones(4), losses := [])
+        (y.sum() + sum(losses)).backward()
+
+    conformance.record_step(step, model := WithAuxiliaryLoss(4, 1), tmp_path)
+    assert model.weight.grad.tolist() == [[2, 2, 2, 2]]
+
+
+def test_a_sparse_gradient_agrees_with_the_dense_one(tmp_path):
+    def embedded(folder, sparse):
+        model = nn.Embedding.from_pretrained(
+            torch.arange(80.0).view(10, 8).cos(), freeze=False, sparse=sparse
+        )
+        conformance.record_step(lambda: model(torch.tensor([1, 4, 1])).sin().sum().backward(), model, folder)
+        return folder
+
+    assert compare(embedded(tmp_path / "a", False), embedded(tmp_path / "b", True)).agrees
+
+
+def test_parameters_that_would_share_a_name_are_refused(tmp_path):
+    model = nn.Linear(4, 4)
+    model.module = nn.Linear(4, 4)
+    with pytest.raises(ValueError, match=r"weight and module\.weight have one name"):
+        conformance.record_step(lambda: None, model, tmp_path)
+
+
+def test_an_older_record_does_not_stand_in_for_a_step_that_failed(tmp_path):
+    first, second = (recorded(tmp_path / name, network()) for name in "ab")
+    with pytest.raises(ZeroDivisionError):
+        conformance.record_step(lambda: 1 / 0, network(), second)
+    with pytest.raises(UsageError, match="cannot read rank 0"):
+        compare(first, second)
+
+
+def test_an_activation_that_differs_alone_is_named(tmp_path):
+    model = network()
+    model[1].forward = lambda x: 2 * nn.functional.gelu(x)
+    model[2].forward = lambda x: x / 2
+    result = compare(recorded(tmp_path / "a", network()), recorded(tmp_path / "b", model))
+    assert result.agrees
+    assert result.not_checked["These activations differ, though no gradient shows it"][0] == "1: output"
 
 
 def test_a_frozen_parameter_is_named(tmp_path):
@@ -178,7 +281,7 @@ def test_a_damaged_or_partial_record_is_refused_by_name(tmp_path):
 
 
 def test_a_record_keeps_to_its_limit_and_says_what_it_left_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(record, "MAX_BYTES", 75_000)
+    monkeypatch.setattr(record, "MAX_BYTES", 110_000)
     first, second = (recorded(tmp_path / name, network()) for name in "ab")
     assert (first / "rank0.safetensors").stat().st_size <= record.MAX_BYTES
     assert compare(first, second).unjoined
@@ -190,14 +293,16 @@ def test_a_record_keeps_to_its_limit_and_says_what_it_left_out(tmp_path, monkeyp
 
 
 @pytest.mark.parametrize(("dim", "stride"), [(0, 1), (0, 2), (1, 1)])
-def test_the_sketches_of_shards_add_up_to_the_wholes(dim, stride):
+@pytest.mark.parametrize("banded", [False, True])
+def test_the_sketches_of_shards_add_up_to_the_wholes(dim, stride, banded):
     whole = torch.randn(200, 132, generator=torch.Generator().manual_seed(0))
     pieces = whole.chunk(2 * stride, dim)
     held = [torch.cat(pieces[index::2], dim) for index in range(2)]
     total = sum(
-        shards.Shard("", "", part, dim, stride, index, 2).sketch(part) for index, part in enumerate(held)
+        shards.Shard("", "", part, dim, stride, index, 2).sketch(part, banded)
+        for index, part in enumerate(held)
     )
-    torch.testing.assert_close(total, shards.Shard("", "", whole).sketch(whole))
+    torch.testing.assert_close(total, shards.Shard("", "", whole).sketch(whole, banded))
     assert sketches.norm(total) == pytest.approx(float(whole.norm()), rel=0.05)
 
 
@@ -213,6 +318,7 @@ def test_the_command_names_the_culprit_and_writes_a_page_of_text(tmp_path):
     result = CliRunner().invoke(main, ["compare", *folders[::2]])
     assert result.exit_code == 1
     assert "First: <b>: gradient of bias is twice as large." in result.output
+    assert f"<dt>torch</dt><dd>{torch.__version__}</dd>" in (tmp_path / "2/compare.html").read_text()
     assert (
         "&lt;b&gt;: gradient of bias</code></a> is twice as large"
         in (tmp_path / "2/compare.html").read_text()
