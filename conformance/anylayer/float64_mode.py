@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from conformance.anylayer import op_kinds as kinds
+from conformance.anylayer.grouped_mm import grouped_mm
 from conformance.anylayer.rounding import FP32, Noise, Precision, underflow, unit
 from conformance.virtual_gpu.operations import run_as
 
@@ -133,6 +134,9 @@ class Float64Mode(TorchDispatchMode):
                     result = self._through_maximum(name, result, *args)
             self.decides = decides
             return result
+        if name == "_grouped_mm":
+            with self:
+                return grouped_mm(*args, **kwargs)
         if _is_composite(func):
             with self:
                 return func.decompose(*args, **kwargs)

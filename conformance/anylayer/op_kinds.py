@@ -35,7 +35,7 @@ EXACT = (
         zeros ones full zeros_like ones_like full_like new_zeros new_ones new_full scalar_tensor eye arange
         constant_pad_nd select_backward slice_backward diagonal_backward slice_scatter select_scatter
         as_strided_scatter diag_embed nan_to_num isnan isinf isneginf isposinf nonzero any all equal complex
-        _local_scalar_dense _conj_physical
+        _local_scalar_dense _conj_physical histc
     """)
 )
 # One correctly rounded operation on the operands as they are.

@@ -46,6 +46,11 @@ class LayerReport:
             return "not judged"
         return "rounding" if min(self.resolution.values()) < 1 else "inconclusive"
 
+    @property
+    def too_wide(self) -> list[str]:
+        """The tensors for which even zeros might have passed."""
+        return [name for name, share in self.resolution.items() if not share < 1]
+
     def __str__(self) -> str:
         details = []
         if self.divergence:
@@ -53,8 +58,8 @@ class LayerReport:
         elif sharp := {name: share for name, share in self.resolution.items() if share < 1}:
             widest = max(sharp, key=sharp.__getitem__)
             details.append(f"an error of {100 * sharp[widest]:.3g}% in {widest} is the most that could pass")
-        if loose := [name for name, share in self.resolution.items() if not share < 1]:
-            details.append(f"the bound on {', '.join(loose)} is too wide to tell")
+        if self.too_wide:
+            details.append(f"the bound on {', '.join(self.too_wide)} is too wide to tell")
         if self.not_judged:
             details.append(("left out where " if self.judged else "") + " or ".join(self.not_judged))
         if self.judged and self.against != "the reference":
@@ -92,6 +97,8 @@ class ShadowReport:
                 reasons[name] = layer.not_judged[0] if layer.not_judged else layer.verdict
             elif layer.not_judged:
                 reasons[name] = f"in part: {layer.not_judged[0]}"
+            elif layer.too_wide:
+                reasons[name] = f"in part: the bound on {layer.too_wide[0]} is too wide to tell"
         return "; ".join(
             f"{first} and {len(others)} more ({why})" if others else f"{first} ({why})"
             for why, (first, *others) in _by_value(reasons).items()

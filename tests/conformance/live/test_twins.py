@@ -124,6 +124,19 @@ def test_a_fault_is_put_down_to_its_module_and_tensor(fault, clause, dtype):
     assert (finding.tensor, finding.clause) == (fault.replace("None", "alpha.grad"), clause)
 
 
+def test_hugging_faces_experts_and_router_are_judged_sharply():
+    from transformers import MixtralConfig, MixtralModel
+
+    sizes = {"vocab_size": 16, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1}
+    model = MixtralModel(MixtralConfig(**sizes, num_attention_heads=8, num_local_experts=3))
+    with shadow(model, layers=[], twins={"*.mlp": "float64", "embed_tokens": "float64"}) as report:
+        model(torch.randint(16, (2, 8))).last_hidden_state.sin().sum().backward()
+    resolution = report.layers["layers.0.mlp"].resolution
+    assert report.ok, report
+    assert {"gate.weight.grad", "experts.down_proj.grad"} <= resolution.keys()
+    assert max(resolution.values()) < 1e-4
+
+
 def test_a_twin_of_another_shape_is_a_divergence():
     model = Fused()
     with warns(r"shape \[16, 32\], where the twin"), shadow(model, twins={"": lambda m, x: plain(m, x).T}):
