@@ -214,7 +214,8 @@ class Float64Mode(TorchDispatchMode):
         if name in kinds.PROBABILITIES:
             low = 1 if name.endswith("backward") else 0
             wide_args = [a.clamp(0, 1) if low <= i < low + 2 else a for i, a in enumerate(wide_args)]
-        if not self.noise or name in kinds.EXACT or name in kinds.CASTS:
+        counts = kwargs.get("dtype") in (torch.int32, torch.int64)  # as in cumsum(histogram, dtype=...)
+        if not self.noise or counts or name in kinds.EXACT or name in kinds.CASTS:
             return func(*wide_args, **wide_kwargs), 1
         size = 0
         if name not in kinds.MATMULS and torch.Tag.pointwise not in func.tags and not written:
