@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+PIP_INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 C_SOURCES = $(shell find fastimpl conformance examples tests -name '*.cu' -o -name '*.cuh' -o -name '*.[ch]pp')
 
 .PHONY: run test soak lint peers gpu-check
@@ -37,8 +38,12 @@ peers: $(READY)
 	$(BIN)/python peers/install.py
 
 # torch goes first and alone, so that no other package's range chooses its version.
+# pip would compile the bytecode on one core. compileall uses all, and fails on files for a later Python.
 $(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+		echo "This needs Python 3.11 or later, and $(PYTHON) is not. Name another: make PYTHON=python3.12" >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt torch
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(PIP_INSTALL) torch
+	$(PIP_INSTALL) --editable '.[dev]'
+	$(BIN)/python -m compileall -qq -j0 $(VENV)/lib || true
 	touch $@

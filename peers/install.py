@@ -44,7 +44,7 @@ def install(requirements: Path, folder: Path) -> None:
             shutil.unpack_archive(archive, scratch, filter="data")
             Path(scratch, archive.name.removesuffix(".tar.gz")).rename(staged)
         else:
-            pip(requirements, "install", "--no-compile", "--target", staged)
+            pip(requirements, "install", "--target", staged)
         (staged / STAMP).write_text(wanted)
         if folder.exists():
             shutil.rmtree(folder)

@@ -7,11 +7,13 @@ import torch
 # The tensors are small and the tests run on several workers, so more threads only contend.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
+gc.set_threshold(10_000)  # as in the product's own processes: late imports make many objects, and no garbage
 
 
 def pytest_collection_modifyitems(items):
-    """`make test` deals whole files to its workers. Short ones go last, so that the workers end together."""
-    items.sort(key=lambda item: item.nodeid.startswith(("tests/formats/", "tests/refimpl/")))
+    """`make test` deals whole files to its workers. Long ones go first, so that the workers end together."""
+    first, last = ("tests/test_", "tests/conformance/"), ("tests/both/", "tests/formats/", "tests/refimpl/")
+    items.sort(key=lambda item: (item.nodeid.startswith(last), not item.nodeid.startswith(first)))
 
 
 def pytest_collection_finish():

@@ -102,9 +102,8 @@ def tables() -> Iterator[Table]:
 
 def missing_instructions(family: str, binaries: Sequence[Binary], nvdisasm: str) -> list[str]:
     """Those that any of these kernels for sm_90a lacks."""
-    listings = _listings([_machine_code(binary.cubin) for binary in binaries], nvdisasm)
-    wanted = INSTRUCTIONS[family].items()
-    return [name for name, pattern in wanted if not all(re.search(pattern, text) for text in listings)]
+    texts, wanted = listings(binaries, nvdisasm), INSTRUCTIONS[family].items()
+    return [name for name, pattern in wanted if not all(re.search(pattern, text) for text in texts)]
 
 
 def _machine_code(cubin: bytes) -> bytes:
@@ -114,8 +113,12 @@ def _machine_code(cubin: bytes) -> bytes:
     return b"".join(cubin[at : at + length] for flags, at, length in sections if flags & _SHF_EXECINSTR)
 
 
-def _listings(codes: Sequence[bytes], nvdisasm: str) -> list[str]:
-    """All go through one process, which takes twenty times as long to start as to list a kernel."""
+def listings(binaries: Sequence[Binary], nvdisasm: str) -> list[str]:
+    """The machine code of kernels for sm_90a.
+
+    All go through one process, which takes twenty times as long to start as to list a kernel.
+    """
+    codes = [_machine_code(binary.cubin) for binary in binaries]
     with tempfile.NamedTemporaryFile() as file:
         file.write(b"".join(codes))
         file.flush()

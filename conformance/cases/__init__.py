@@ -1,5 +1,6 @@
 """Cases, their ids and the levels that collect them. Nothing here imports torch."""
 
+import functools
 from importlib import resources
 
 from conformance.cases.case import Case, read_id
@@ -26,9 +27,15 @@ def plan(level: str) -> list[Case]:
     """
     if level not in LEVELS:
         raise UsageError(f"unknown level {level!r}: use {', '.join(LEVELS)}")
-    return [read_id(line) for name in LEVELS[: LEVELS.index(level) + 1] for line in ids_added_by(name)]
+    names = LEVELS[: LEVELS.index(level) + 1]
+    return [case for name in names for case in _read_ids(tuple(ids_added_by(name)))]
 
 
 def ids_added_by(level: str) -> list[str]:
     """Those that the level below it lacks."""
     return (resources.files(__name__) / "levels" / f"{level}.txt").read_text().split()
+
+
+@functools.lru_cache(maxsize=len(LEVELS))
+def _read_ids(ids: tuple[str, ...]) -> tuple[Case, ...]:
+    return tuple(map(read_id, ids))

@@ -1,5 +1,6 @@
 """The `conformance` command. A command's module is imported only when that command is asked for."""
 
+import gc
 import importlib
 import io
 import os
@@ -84,6 +85,7 @@ def main() -> None:
     Exit status: 0 conforms; 1 does not, or nothing was checked, or a planned case has no record; 2 the
     command could not run.
     """
+    gc.set_threshold(10_000)  # importing torch makes many objects, and no garbage
     name = click.get_current_context().invoked_subcommand
     if name in ("run", "bench", "faults") and os.environ.get(settings.VARIABLE):
         raise UsageError(f"`{name}` would take the pretend GPU for a real one; run it without `simulate`")

@@ -15,11 +15,8 @@ def ordered(level: str, layer: str, kind: str) -> list[Case]:
     """The layer's cases of one kind: those that the level adds, and then those of the levels below."""
     below = ordered(LEVELS[LEVELS.index(level) - 1], layer, kind) if level != LEVELS[0] else []
     known = set(below)
-    own = [case for case in _plan(level) if (case.layer, _kind(case)) == (layer, kind) and case not in known]
+    own = [case for case in plan(level) if (case.layer, _kind(case)) == (layer, kind) and case not in known]
     return _most_new_first(own) + below
-
-
-_plan = functools.cache(plan)
 
 
 def _kind(case: Case) -> str:

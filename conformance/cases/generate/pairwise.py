@@ -21,7 +21,8 @@ def with_options(base: Case, options: dict[str, Any]) -> Case | None:
     needs = companions(case)
     if any(options.get(name, value) != value for name, value in needs.items()):
         return None
-    case = replace(case, **needs)
+    if any(getattr(case, name) != value for name, value in needs.items()):
+        case = replace(case, **needs)
     return None if why_invalid(case) else case
 
 

@@ -38,8 +38,9 @@ def test_the_files_hold_all_that_the_code_asks_for(level):
 @pytest.mark.parametrize("layer", WITH_ROWS)
 def test_standard_covers_every_pair_of_values(layer):
     every = axes(layer, NUMERICS + HAND_OFF)
-    assert missing_pairs(Case(layer), every, [Case(layer)])
-    assert not missing_pairs(Case(layer), every, plan("standard"))
+    cases = [case for case in plan("standard") if case.layer == layer]
+    assert not missing_pairs(Case(layer), every, cases)
+    assert missing_pairs(Case(layer), every, [case for case in cases if case.dtype != "fp16"])
 
 
 def test_quick_has_300_linear_cases_for_the_tensor_cores_and_needs_only_one_cpu():

@@ -12,15 +12,20 @@ from tests.fastimpl.simulator.witnesses import WITNESSES
 pytestmark = pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
 
 
+@functools.cache
+def counters_of(name):
+    return WITNESSES[name]()
+
+
 @pytest.mark.parametrize("name", WITNESSES)
 def test_witness_gives_the_exact_answer(name):
-    assert WITNESSES[name]().instructions > 0
+    assert counters_of(name).instructions > 0
 
 
 @functools.cache
 def witnessed():
     """Only what a witness really ran counts, not what its PTX merely holds."""
-    return shipped.feature_forms(opcode for witness in WITNESSES.values() for opcode in witness().by_opcode())
+    return shipped.feature_forms(opcode for name in WITNESSES for opcode in counters_of(name).by_opcode())
 
 
 @pytest.mark.parametrize(("kernel", "arch"), shipped.variants(), ids=str)

@@ -1,10 +1,9 @@
 """What can be known of the kernels' speed without a GPU."""
 
-import subprocess
-
 import pytest
 import torch
 
+from conformance.bench import compiled
 from fastimpl import runtime
 from fastimpl.kernels import gemm, tuning
 from fastimpl.kernels.gemm import Store, pipeline
@@ -31,23 +30,15 @@ def test_ptxas_keeps_the_warps_specialised(kernel):
         assert binary.registers == 168  # With fewer, the consumers would wait for ever for theirs.
 
 
-def differs_only_in_type_or_stages(kernel):
-    return kernel.defines.get("FP16") or kernel.defines.get("A_E5M2") or kernel.defines["STAGES"] == 3
+@pytest.fixture(scope="module")
+def listings(missing):
+    nvdisasm = compiled.find_tool("nvdisasm") or missing("nvdisasm, from Triton's wheel")
+    return dict(zip(HOPPER, compiled.listings([k.compile("sm_90a") for k in HOPPER], nvdisasm), strict=True))
 
 
-@pytest.mark.parametrize(
-    "kernel",
-    [
-        pytest.param(each, marks=pytest.mark.soak) if differs_only_in_type_or_stages(each) else each
-        for each in HOPPER
-    ],
-    ids=str,
-)
-def test_wgmma_is_pipelined(kernel, tmp_path):
-    knobs = pytest.importorskip("triton.knobs")
-    binary, two_consumers = kernel.compile("sm_90a"), kernel.defines["TILE_M"] == 128
-    (tmp_path / "cubin").write_bytes(binary.cubin)
-    listing = subprocess.check_output([knobs.nvidia.nvdisasm.path, "-c", tmp_path / "cubin"], text=True)
+@pytest.mark.parametrize("kernel", HOPPER, ids=str)
+def test_wgmma_is_pipelined(kernel, listings):
+    listing, two_consumers = listings[kernel], kernel.defines["TILE_M"] == 128
     products = [
         line for line in listing.splitlines() if ("QGMMA" if "fp8" in kernel.name else "HGMMA") in line
     ]
