@@ -90,9 +90,13 @@ def _forward(
     stats = x.new_empty((rows, 1 if rms else 3), dtype=torch.float32)  # `Stats` in norm.cuh
     if rows and width:
         packs = ceil_div(width * x.element_size(), PACK_BYTES)
-        aligned = _aligned(x, gamma, beta)
-        variant = tuning.choose(x.device, _shape_class(rms, rows, packs), _FORWARD_VARIANTS, _PERSISTENT)
-        plan = _plan_forward(rows, packs, 1 if rms else 2, aligned, runtime.target(x.device), variant)
+        aligned, device = _aligned(x, gamma, beta), x.device
+        target = runtime.target(device)
+        key = ("norm forward", device, target, rms, rows, packs, aligned)
+        if (plan := tuning.plans.get(key)) is None:
+            variant = tuning.choose(device, _shape_class(rms, rows, packs), _FORWARD_VARIANTS, _PERSISTENT)
+            plan = _plan_forward(rows, packs, 1 if rms else 2, aligned, target, variant)
+            tuning.remember(key, plan)
         args = (
             x,
             x.stride(0),
@@ -175,7 +179,6 @@ def _teams(team: int, block: int, rows: int) -> int:
     return round_up(max(min(block // team, rows), 1), ceil_div(32, team))
 
 
-@functools.lru_cache(maxsize=1024)
 def _shape_class(rms: bool, rows: int, packs: int) -> str:
     sizes = f"rows {tuning.size_class(rows)}, bytes {tuning.size_class(packs * PACK_BYTES)}"
     return f"{'RMSNorm' if rms else 'LayerNorm'} forward, {sizes}"
@@ -189,7 +192,6 @@ class _ForwardPlan(NamedTuple):
     shared: int
 
 
-@functools.lru_cache(maxsize=1024)
 def _plan_forward(
     rows: int, packs: int, parameters: int, aligned: bool, target: runtime.Target, variant: str = _PERSISTENT
 ) -> _ForwardPlan:

@@ -23,6 +23,7 @@ Table = dict[str, dict[str, str]]
 FORMAT = 1
 SHIPPED = Path(__file__).with_suffix(".json")
 MAX_BYTES = 1 << 20
+_MOST_PLANS = 4096
 
 plans: dict[Hashable, Any] = {}
 """Where launchers keep what they have decided. It is emptied whenever `choose` might answer differently."""
@@ -55,6 +56,12 @@ def choose(device: torch.device, shape: str, variants: Collection[str], estimate
     for observer in _observers:
         observer.append(Choice(name, shape, tuple(variants), estimated, chosen))
     return chosen
+
+
+def remember(key: Hashable, plan: Any) -> None:
+    if len(plans) >= _MOST_PLANS:
+        plans.clear()
+    plans[key] = plan
 
 
 def size_class(size: int) -> int:

@@ -64,13 +64,12 @@ class Phrases(Source):
         if self.layer.function:
             return f"AsModule(layers.{case.layer})"
         keywords = case.keywords() | dtype_keyword(self.layer, dtype)
-        options = {name: repr(value) for name, value in keywords.items()} | self.extra_keywords | extra
+        options = _reprs(keywords) | self.extra_keywords | extra
         sizes = [str(size) for size in case.description.sizes()]
         if case.aliases:
             options.pop("params_dtype", None)
             options |= {"hidden_size": sizes.pop(), "dtype": str(dtype)}
-        arguments = [f"layers.{case.layer}", *sizes, *_spelled(options)]
-        return f"construct({', '.join(arguments)}, device={device})"
+        return _construction(case.layer, sizes, options, device)
 
     def build(self, name: str) -> None:
         """The module, arrived at in the way that the case's `made` names."""
@@ -120,8 +119,7 @@ class Phrases(Source):
         keywords |= case.recipe_keywords() if self.running == case.recipe else {}
         if "fp8_format" in keywords:
             keywords["fp8_format"] = Code(f"recipes_of(layers).Format.{case.format}")
-        options = {name: repr(value) for name, value in keywords.items()}
-        return f"recipes_of(layers).{setting.kind.class_name}({', '.join(_spelled(options))})"
+        return f"recipes_of(layers).{setting.kind.class_name}({', '.join(_spelled(_reprs(keywords)))})"
 
     def region(self, event: str = "") -> str:
         """What surrounds the calls of one forward step."""
@@ -172,8 +170,7 @@ class Phrases(Source):
         layer = self.data.layer_of(call)
         texts = dict(zip(layer.inputs, inputs, strict=True))
         texts |= constants or {name: variable(name, call) for name in layer.constants}
-        positional, keywords = layer.arguments({name: Code(text) for name, text in texts.items()})
-        return [*map(repr, positional), *more, *(f"{name}={value!r}" for name, value in keywords.items())]
+        return _forward_arguments(layer, texts, more)
 
     def place(self, name: str, label: str, values: Tensor, dtype: torch.dtype, layout: str) -> str:
         """A watched copy of some rows, with the case's leading dimensions."""
@@ -289,18 +286,14 @@ class Phrases(Source):
 
     def later_layer(self, call: Call) -> None:
         if later := self.data.layer_of(call).later_layer():
-            options = _spelled({name: repr(value) for name, value in later.keywords().items()})
-            arguments = [f"layers.{self.case.layer}", *map(str, later.sizes()), *options]
-            self.say(f"neighbour = construct({', '.join(arguments)}, device=DEVICE)")
+            sizes, options = map(str, later.sizes()), _reprs(later.keywords())
+            self.say(f"neighbour = {_construction(self.case.layer, sizes, options)}")
             self._call_aside("neighbour", later, call)
 
     def _call_aside(self, module: str, layer: Layer, call: Call) -> None:
         """On the operands of `call`. Its result is dropped."""
-        positional, keywords = layer.arguments(
-            {n: Code(variable(n, call)) for n in (*layer.inputs, *layer.constants)}
-        )
-        spelled = [*map(repr, positional), *(f"{name}={value!r}" for name, value in keywords.items())]
-        self.say(f"{module}({', '.join(spelled)})")
+        operands = {name: variable(name, call) for name in (*layer.inputs, *layer.constants)}
+        self.say(f"{module}({', '.join(_forward_arguments(layer, operands))})")
 
     def _invoke(self, module: str, arguments: list[str], name: str, taps: str) -> str:
         """Binds `name` to what the layer returns. Returns it with no list inside, for a checkpoint."""
@@ -310,6 +303,20 @@ class Phrases(Source):
         if self.layer.grouped and self.layer.returned_bias:
             return f"{name}[0], *{name}[1], *{name}[2:]"
         return name if len(self.layer.results) == 1 else f"tuple({name})"
+
+
+def _construction(layer: str, sizes: Iterable[str], options: dict[str, str], device: str = "DEVICE") -> str:
+    return f"construct({', '.join([f'layers.{layer}', *sizes, *_spelled(options)])}, device={device})"
+
+
+def _forward_arguments(layer: Layer, operands: dict[str, str], more: Iterable[str] = ()) -> list[str]:
+    """`operands` has an expression for each input and constant. `more` follow the positional arguments."""
+    positional, keywords = layer.arguments({name: Code(text) for name, text in operands.items()})
+    return [*map(repr, positional), *more, *_spelled(_reprs(keywords))]
+
+
+def _reprs(values: dict[str, Any]) -> dict[str, str]:
+    return {name: repr(value) for name, value in values.items()}
 
 
 def _spelled(options: dict[str, Any]) -> list[str]:

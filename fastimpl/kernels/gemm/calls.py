@@ -10,6 +10,7 @@ contiguous, and have the right shape and device, and that weights, like biases, 
 import torch
 from torch import Tensor
 
+from fastimpl.kernels import tuning
 from fastimpl.kernels.gemm import destinations, fp32, mma, pipeline, plan, split_k, wgmma
 from fastimpl.kernels.gemm.problem import (
     TYPES,
@@ -66,7 +67,7 @@ def wgrad(
     form = None
     if splits is None and isinstance(out, Tensor) and isinstance(mode, Store):
         form = plan.form(("wgrad", mode), dy, x, out, None)
-        if again := plan.recall(form):
+        if again := tuning.plans.get(form):
             again(dy, x, out)
             return
     tables = Tables(dy.device)
@@ -78,7 +79,7 @@ def wgrad(
     outer = Outer(a, b, a.cols, b.cols, a.rows)
     again = destinations.launch(outer, out, mode, splits, tables, _launch, checked)
     if form and again:
-        plan.remember(form, again)
+        tuning.remember(form, again)
 
 
 def variants() -> list[tuple[Kernel, tuple[str, ...]]]:
@@ -104,7 +105,7 @@ def _times_weight(
             out = rows.new_empty((rows.shape[0], weight.shape[0 if layout is Layout.FPROP else 1]))
         if out is not None:
             form = plan.form(name, rows, weight, out, bias)
-            if again := plan.recall(form):
+            if again := tuning.plans.get(form):
                 again(rows, weight, out, bias)
                 return out
     tables = Tables(rows.device)
@@ -118,7 +119,7 @@ def _times_weight(
         out = rows.new_empty((a.rows, n))
     launched = _launch(cut_m(layout, a, b, n, bias, splits, out, tables, checked))
     if form:
-        plan.remember(form, launched.again)
+        tuning.remember(form, launched.again)
     return out
 
 

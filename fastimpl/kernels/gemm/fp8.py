@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastimpl.kernels import tuning
 from fastimpl.kernels.fp8_operand import Operand
 from fastimpl.kernels.gemm import destinations, pipeline, plan
 from fastimpl.kernels.gemm.plan import Again, Launched, Plan, kernel
@@ -108,7 +109,7 @@ def wgrad(
     form = None
     if splits is None and isinstance(mode, Store):
         form = _form(("FP8 wgrad", mode), dy, x, out, None)
-        if form and (again := plan.recall(form)):
+        if form and (again := tuning.plans.get(form)):
             again(dy, x, out)
             return
     dy_data = _single("dy", dy.data)
@@ -129,7 +130,7 @@ def wgrad(
     multiply = functools.partial(_launch, recipe=_recipe(x), quantization=quantization)
     again = destinations.launch(Outer(a, b, a.rows, b.rows, rows), out, mode, splits, tables, multiply)
     if form and again:
-        plan.remember(form, _with_scales(again, quantization))
+        tuning.remember(form, _with_scales(again, quantization))
 
 
 def variants() -> list[tuple[Kernel, tuple[str, ...]]]:
@@ -150,7 +151,7 @@ def _times_weight(
     fast_accumulation: bool = False,
 ) -> Tensor:
     form = _form(("FP8", fast_accumulation), rows, weight, out, bias) if splits is None else None
-    if form and (again := plan.recall(form)):
+    if form and (again := tuning.plans.get(form)):
         again(rows, weight, out, bias)
         return out
     data = _single(name, rows.data)
@@ -171,7 +172,7 @@ def _times_weight(
         quantization,
     )
     if form:
-        plan.remember(form, _with_scales(launched.again, quantization))
+        tuning.remember(form, _with_scales(launched.again, quantization))
     return out
 
 

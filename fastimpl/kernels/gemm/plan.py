@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fastimpl.environment import environment
-from fastimpl.kernels import tuning
 from fastimpl.kernels.gemm.problem import Problem
 from fastimpl.runtime import Kernel
 from fastimpl.tensor_map import TensorMap
@@ -26,7 +25,6 @@ Extra = tuple[tuple[Any, ...], tuple[Tensor, ...]]
 SWIZZLE = 128
 # The start of a `Problem`: the `PerGroup` structs of a, b, c and bias. None has a table; only c has a stride.
 _ADDRESSES = struct.Struct("8xQ8x 8xQ8x 8xQQ 8xQ8x")
-_MOST_REMEMBERED = 4096
 
 
 def kernel(stem: str, defines: Mapping[str, object], name: str | None = None) -> Kernel:
@@ -102,13 +100,3 @@ def form(operation: Hashable, a: Tensor, b: Tensor, c: Tensor, bias: Tensor | No
         (c.shape, c.stride(), c.dtype, c.device, c.data_ptr() % 16),
         None if bias is None else (bias.shape, bias.stride(), bias.dtype, bias.device),
     )
-
-
-def remember(key: Hashable, again: Again) -> None:
-    if len(tuning.plans) >= _MOST_REMEMBERED:
-        tuning.plans.clear()
-    tuning.plans[key] = again
-
-
-def recall(key: Hashable) -> Again | None:
-    return tuning.plans.get(key)

@@ -90,11 +90,11 @@ def test_blocks_that_take_several_rounds_of_rows(device, shape, rms):
 @pytest.mark.parametrize("width", [4096, 16384])
 def test_a_gpu_with_little_shared_memory(monkeypatch, width):
     monkeypatch.setattr(targets.Target, "max_shared", 99 * 1024)
-    norm._plan_forward.cache_clear()
+    norm.tuning.plans.clear()
     x, gamma, beta, dy = inputs(5, width, torch.float32, rms=False)
     with norm.runtime.observe_launches() as launches:
         check("cpu", x, gamma, beta, dy, dy2=dy.flip(0))
-    norm._plan_forward.cache_clear()
+    norm.tuning.plans.clear()
     assert (
         max(launch.shared_mem + launch.kernel.compile("sm_80").static_shared for launch in launches)
         <= 99 * 1024
@@ -183,7 +183,7 @@ def test_every_width_has_a_plan_that_fits_every_gpu():
     for arch in ("sm_80", "sm_90a", "sm_120"):
         target = targets.Target(arch, 132, simulated=False)
         for packs in [*range(1, 300), *range(300, 16385, 61), 16384]:
-            forward = norm._plan_forward.__wrapped__(10**6, packs, 2, packs % 2 == 0, target)
+            forward = norm._plan_forward(10**6, packs, 2, packs % 2 == 0, target)
             backward = norm._plan_backward.__wrapped__(10**6, packs * 4, 4, 3, 2, target.max_shared)
             for plan, most in ((forward, 1024), (backward, 512)):
                 threads = plan.block[0] * plan.block[1]
