@@ -84,7 +84,8 @@ def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:
 
 def kernel_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
     if dtype not in DTYPES:
-        raise TypeError(f"{name} must be float32, bfloat16 or float16, got {dtype}")
+        got = f"the string {dtype!r}" if isinstance(dtype, str) else dtype
+        raise TypeError(f"{name} must be torch.float32, torch.bfloat16 or torch.float16, got {got}")
     return dtype
 
 

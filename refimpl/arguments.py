@@ -42,7 +42,10 @@ def check_switch(name: str, value: Any) -> None:
 
 def check_dtype(name: str, dtype: Any) -> None:
     if dtype not in DTYPES:
-        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, not {dtype}")
+        given = f"the string {dtype!r}" if isinstance(dtype, str) else dtype
+        raise TypeError(
+            f"{name} must be torch.float16, torch.bfloat16, torch.float32 or torch.float64, not {given}"
+        )
 
 
 def check_input(name: str, inp: Any, trailing: tuple[int, ...], source: str) -> None:

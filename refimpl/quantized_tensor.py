@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .arguments import check_dtype
 from .precision import round_to, substitute, wide_dtype
 
 aten = torch.ops.aten
@@ -125,6 +126,7 @@ class QuantizedTensor(Tensor):
 
     def dequantize(self, dtype: torch.dtype | None = None, *, columnwise: bool | None = None) -> Tensor:
         """The values, from the rowwise form if there is one. Gradients pass straight through."""
+        check_dtype("dtype", dtype or self.dtype)
         return substitute(self, self._values(dtype, columnwise))
 
     def _values(self, dtype: torch.dtype | None = None, columnwise: bool | None = None) -> Tensor:

@@ -60,6 +60,7 @@ class Side:
 
 
 def _equal(ours: Tensor, theirs: Tensor) -> bool:
+    ours, theirs = ours.to_dense(), theirs.to_dense()
     return ours.shape == theirs.shape and torch.equal(ours, theirs.to(ours.device, ours.dtype))
 
 

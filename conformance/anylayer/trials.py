@@ -25,8 +25,9 @@ def is_part_of(name: str, whole: str) -> bool:
 
 def _require_dense(name: str, tensor: Tensor) -> None:
     if tensor.is_nested or tensor.layout != torch.strided:
+        kind = "nested" if tensor.is_nested else "oneDNN" if tensor.is_mkldnn else "sparse"
         raise TypeError(
-            f"{name} is a {'nested' if tensor.is_nested else 'sparse'} tensor ({tensor.layout}), and check "
+            f"{name} is a {kind} tensor ({tensor.layout}), and check "
             "takes only dense ones. Pass its values as a dense tensor, and convert them inside both functions"
         )
     if tensor.is_meta:

@@ -133,6 +133,8 @@ def read_id(case_id: str) -> Case:
         for part in parts:
             name, dash, text = part.partition("-")
             if name not in known:
+                if meant := [f"{one}-{part}" for one in known if part in OPTIONS[one].choices]:
+                    raise ValueError(f"{part!r} is no option of {layer}; did you mean {' or '.join(meant)}?")
                 raise ValueError(_unknown(f"option of {layer}", name, known))
             if name in values:
                 raise ValueError(f"{name} is given twice")

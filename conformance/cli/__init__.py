@@ -14,28 +14,29 @@ from conformance.errors import UsageError, shadowing_hint
 from conformance.versions import VERSION
 from conformance.virtual_gpu import settings
 
-# name: (the module that defines the click command `command`, its line in --help)
+# Each has a module here that defines the click command `command`, and this line in --help.
 # A command raises UsageError for status 2, and SystemExit for any other status but 0.
 COMMANDS = {
-    "run": ("conformance.cli.run", "Check a subject against the contract."),
-    "simulate": (
-        "conformance.cli.simulate",
-        "Run a GPU program unchanged, with its kernels in the simulator.",
-    ),
-    "list": ("conformance.cli.listing", "List a level's cases, the clauses, or the options of a case."),
-    "report": ("conformance.cli.report", "Summarise a run, or merge several, and write the report."),
-    "diff": ("conformance.cli.diff", "Say what changed between two runs."),
-    "compare": (
-        "conformance.cli.compare",
-        "Compare the gradients of one step under two layouts or versions.",
-    ),
-    "explain": ("conformance.cli.explain", "Shrink a failing case, and say where and how it goes wrong."),
-    "replay": ("conformance.cli.replay", "Judge a divergence that shadow mode saved."),
-    "expect": ("conformance.cli.expect", "Write a first expectations file from a run."),
-    "bench": ("conformance.cli.bench", "Measure fastimpl: timings on a GPU, and counts without one."),
-    "faults": ("conformance.cli.faults", "Plant known faults, and say which clause catches each."),
-    "doctor": ("conformance.cli.doctor", "Say what this machine can run, and what is missing."),
+    "run": "Check an implementation of the layers against the reference.",
+    "explain": "Shrink a failing case, and say where and how it goes wrong.",
+    "simulate": "Run a GPU program unchanged on the CPU, in the simulator.",
+    "report": "Print a run's summary again, or merge several runs.",
+    "diff": "Say what changed between two runs.",
+    "expect": "Draft a file of known failures from a run.",
+    "compare": "Compare one training step's gradients under two layouts.",
+    "replay": "Check again a layer call that shadow mode saved.",
+    "list": "List the cases, the features, the clauses or the options.",
+    "doctor": "Say what this machine can run, and what is missing.",
+    "bench": "Measure fastimpl: timings on a GPU, and counts without one.",
+    "faults": "Test the suite itself: plant bugs, and see them caught.",
 }
+_MODULES = {"list": "listing"}  # where it is not the command's name
+
+
+def _where_to_look(ctx: click.Context) -> str:
+    if ctx.invoked_subcommand:
+        return f"See `conformance {ctx.invoked_subcommand} --help`."
+    return f"The commands are {', '.join(COMMANDS)}."
 
 
 class _Commands(click.Group):
@@ -45,11 +46,11 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        return importlib.import_module(COMMANDS[cmd_name][0]).command
+        return importlib.import_module(f"{__name__}.{_MODULES.get(cmd_name, cmd_name)}").command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
-            formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
+            formatter.write_dl(list(COMMANDS.items()))
 
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):
@@ -57,7 +58,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except click.UsageError as error:
-            message = error.format_message()
+            message = f"{error.format_message().removesuffix('.')}. {_where_to_look(ctx)}"
         except UsageError as error:
             message = str(error)
         except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
@@ -80,10 +81,17 @@ class _Commands(click.Group):
 )
 @click.version_option(VERSION)
 def main() -> None:
-    """The executable contract for fused training layers.
+    """Check fused training layers, such as Transformer Engine's or your own, against a PyTorch reference.
 
-    Exit status: 0 conforms; 1 does not, or nothing was checked, or a planned case has no record; 2 the
-    command could not run.
+    \b
+    conformance run               check fastimpl, our CUDA kernels
+    conformance run my_layers.py  check your own layers
+
+    The implementation under test is the subject. A case is one layer with one set of options and inputs. A
+    clause is one promise that the subject must keep, such as how it adds to main_grad. No GPU is needed.
+
+    The exit status is 0 if all is well, 1 if something is wrong or nothing was checked, and 2 if the command
+    could not run.
     """
     gc.set_threshold(10_000)  # importing torch makes many objects, and no garbage
     name = click.get_current_context().invoked_subcommand

@@ -29,19 +29,21 @@ _PIPE_WIDTH = 170
 
 
 @click.command("bench")
-@click.option("--only", "parts", multiple=True, type=click.Choice(PARTS), help="This part; can be repeated.")
-@click.option("--tune", is_flag=True, help="Time the kernels' variants, and write the launchers' table.")
 @click.option(
-    "-k", "keyword", default="", metavar="TEXT", help="Of what is timed, only rows that mention this."
+    "--only", "parts", multiple=True, type=click.Choice(PARTS), help="Only this part. Can be repeated."
 )
+@click.option(
+    "--tune", is_flag=True, help="Find the fastest variant of each kernel on this GPU, and save that."
+)
+@click.option("-k", "keyword", default="", metavar="TEXT", help="Time only the rows that mention this.")
 @click.option(
     "--device",
     "name",
     metavar="cuda:N",
     help="The GPU to time. Default: the first, if there is one. sim:sm_90a rehearses, and times nothing.",
 )
-@click.option("--no-compile", is_flag=True, help="Leave out torch.compile, the slowest peer to set up.")
-@flags.timeout("After which a row's kernels count as hung. Default: 60.", default=60)
+@click.option("--no-compile", is_flag=True, help="Leave out torch.compile, which is slow to set up.")
+@flags.timeout("A measurement that takes longer counts as hung. Default: 60.", default=60)
 @flags.out(flags.DEFAULT_OUT)
 def command(
     parts: tuple[str, ...],
@@ -54,9 +56,9 @@ def command(
 ) -> None:
     """Measure fastimpl, and write bench.json, which the report in the same folder shows.
 
-    On a GPU, kernels are timed beside their peers. Without one no kernel is timed: the figures are the
-    compiler's, the simulator's counts, and the host's cost. The exit status is 1 if a kernel gives a wrong
-    result, faults or hangs, or misses a figure that needs no timing. A missed timing is only shown.
+    On a GPU, kernels are timed beside torch and other libraries. Without one no kernel is timed: the figures
+    are the compiler's, the simulator's counts, and the host's cost. The exit status is 1 if a kernel gives a
+    wrong result, faults or hangs, or misses a figure that needs no timing. A missed timing is only shown.
     """
     from conformance.bench import tables
     from conformance.runner import folder, smoke

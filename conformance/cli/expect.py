@@ -17,7 +17,11 @@ from conformance.text import count
     "--out", type=click.Path(path_type=Path), metavar="FILE", help="A new file. Default: standard output."
 )
 def command(runs: tuple[Path, ...], out: Path | None) -> None:
-    """Write an expectations file that covers the failures of RUN, for `conformance run --expect`."""
+    """Draft a file of known failures that covers those of RUN, for `conformance run --expect`.
+
+    RUN is the --out folder of `conformance run`, or its results.jsonl. With the file, a run fails only for a
+    new failure, or for a known one that has been fixed.
+    """
     run = results.merge([results.read(path) for path in runs])
     try:
         text, entries = draft(run)
@@ -30,7 +34,8 @@ def command(runs: tuple[Path, ...], out: Path | None) -> None:
             _create(out, text)
         except OSError as error:
             raise UsageError(f"cannot create {out}: {error.strerror}") from error
-        click.echo(f"Wrote {out}, with {count(entries, '[[known]] table')}. Give each its reason.", err=True)
+        todo = " Replace each TODO with the cause." if entries else ""
+        click.echo(f"Wrote {out}, with {count(entries, 'known failure')}.{todo}", err=True)
     if fatal := sum(record.outcome in ("crash", "timeout") for record in run.records):
         click.echo(f"Left out {count(fatal, 'case')}: a crash or a timeout cannot be expected.", err=True)
 

@@ -1,6 +1,7 @@
 """`conformance explain`."""
 
 import contextlib
+import os
 import shlex
 import textwrap
 from pathlib import Path
@@ -12,6 +13,7 @@ from conformance import cases
 from conformance.cli.terminal import say, wrapped
 from conformance.contract import CLAUSES
 from conformance.devices import Device, parse_device
+from conformance.errors import UsageError
 from conformance.explain.shrink import action_at, symptom
 from conformance.runner import flags
 from conformance.runs.cures import advice
@@ -29,16 +31,19 @@ MOST_STEPS = 16
 @click.command("explain")
 @click.argument("case")
 @click.argument("subject", default="fastimpl")
-@flags.comma_list("--devices", "As for `run`. The first on which the case fails is used.")
+@flags.comma_list("--devices", "As for `conformance run`. The first on which the case fails is used.")
 @flags.out(Path("reports/explain"), "Where to write the script.")
-@flags.timeout("Per case. Default: 300.", default=300)
+@flags.timeout("The time allowed for one case. Default: 300.", default=300)
 @click.option("--pdb", is_flag=True, help="Stop in the debugger where the smallest case first goes wrong.")
 def command(case: str, subject: str, devices: list[str], out: Path, timeout: float, pdb: bool) -> None:
     """Shrink a failing CASE, say where and how it first goes wrong, and write a script that repeats it.
 
+    CASE is an id such as Linear:fused:micro-2. A red `conformance run` prints the whole command for each
+    failure. SUBJECT is as for `conformance run`, and by default fastimpl.
+
     The exit status is 0 if CASE passes on SUBJECT, and 1 if it fails or is not checked.
     """
-    parsed, named = cases.parse(case), [parse_device(name) for name in devices]
+    parsed, named = _parse(case, subject), [parse_device(name) for name in devices]
     from conformance.explain.case_runner import IsolatedCaseRunner
 
     with contextlib.closing(IsolatedCaseRunner(subject)) as runner:
@@ -60,6 +65,17 @@ def command(case: str, subject: str, devices: list[str], out: Path, timeout: flo
     if pdb:
         _debug(smallest, subject, device)
     raise SystemExit(1)
+
+
+def _parse(case: str, subject: str) -> cases.Case:
+    if subject.partition(":")[0] in cases.CLASSES and case.partition(":")[0] not in cases.CLASSES:
+        raise UsageError(f"the case comes first: {shlex.join(['conformance', 'explain', subject, case])}")
+    if case in CLAUSES or (case not in cases.CLASSES and os.path.exists(case)):
+        raise UsageError(
+            f"explain takes the id of a case, such as Linear:fused, and not {case}; "
+            "`conformance report RUN` prints the command for each of a run's failures"
+        )
+    return cases.parse(case)
 
 
 def _field(name: str, text: str) -> None:

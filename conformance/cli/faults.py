@@ -30,7 +30,7 @@ FILE_NAME = "faults.json"
     show_default=True,
     help="Faults that need a higher level are not run.",
 )
-@click.option("--list", "listing", is_flag=True, help="Describe the entries, and run nothing.")
+@click.option("--list", "listing", is_flag=True, help="Describe the faults, and run nothing.")
 @click.option(
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
@@ -38,7 +38,7 @@ FILE_NAME = "faults.json"
     help=f"Write {FILE_NAME} there. In a run's folder, `conformance report DIR` then shows it.",
 )
 def command(words: tuple[str, ...], level: str, listing: bool, out: Path | None) -> None:
-    """Plant each fault of the catalogue in a correct implementation, and say which clause catches it.
+    """Test the suite itself: plant each bug of its catalogue in a correct layer, and say what catches it.
 
     With WORDs, only the faults whose id contains one. The exit status is 1 if a fault was missed or none ran.
     """

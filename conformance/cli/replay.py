@@ -17,9 +17,12 @@ if TYPE_CHECKING:
 @click.command("replay")
 @click.argument("file", type=click.Path(path_type=Path))
 @click.argument("subject", required=False)
-@flags.comma_list("--devices", "Where SUBJECT runs, as for `run`. Default: the first of its own.")
+@flags.comma_list("--devices", "Where SUBJECT runs, as for `run`. Default: the first that it can run on.")
 def command(file: Path, subject: str | None, devices: list[str]) -> None:
-    """Judge a divergence that shadow mode saved. It needs no GPU.
+    """Check again a layer call that shadow mode saved. It needs no GPU.
+
+    FILE is the .safetensors file that conformance.shadow() wrote when a layer of a model in training
+    disagreed with the reference.
 
     Alone, this runs the reference on the saved inputs and judges the saved results. With SUBJECT, it also
     makes the same call on that subject. The exit status is 1 if the results diverge: SUBJECT's if there is

@@ -24,9 +24,9 @@ _MERGED = Path("reports/merged")
 )
 @details_flag
 def command(runs: tuple[Path, ...], out: Path | None, details: bool) -> None:
-    """Summarise RUN (a folder or its results.jsonl) and write its report. Several runs are merged.
+    """Print the summary of RUN again, and write its report again. Several runs, such as shards, are merged.
 
-    The exit status is the run's.
+    RUN is the --out folder of `conformance run`, or its results.jsonl. The exit status is the run's.
     """
     files = [path / results.FILE_NAME if path.is_dir() else path for path in runs]
     run = results.merge([results.read(file) for file in files])

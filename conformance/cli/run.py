@@ -30,40 +30,77 @@ def _shard(ctx: click.Context, param: click.Parameter, value: str | None) -> tup
 @click.command("run")
 @click.argument("subject", default="fastimpl")
 @click.option(
-    "--level", type=click.Choice(list(LEVELS)), default="quick", show_default=True, help="How much to check."
+    "--level",
+    type=click.Choice(list(LEVELS)),
+    default="quick",
+    show_default=True,
+    help="How much to check. standard adds more cases, several ranks and CUDA graphs; full adds model sizes.",
 )
-@click.option("-k", "keyword", default="", metavar="EXPR", help="Only cases whose id matches, as in pytest.")
+@flags.keyword
 @click.option(
-    "--case", "cases", multiple=True, metavar="ID", help="This case, whether or not a level holds it."
+    "--case",
+    "cases",
+    multiple=True,
+    metavar="ID",
+    help="Only this case, such as Linear:fused. Can be repeated.",
 )
 @flags.comma_list(
     "--devices",
-    "cuda:N, sim:sm_80, sim:sm_90a or cpu. Default: every visible GPU, else the simulator or the CPU.",
+    "Separated by commas: cuda:N, cpu, or the simulated GPUs sim:sm_80 and sim:sm_90a. Default: every "
+    "visible GPU, else the simulator or the CPU.",
 )
-@click.option("--each", is_flag=True, help="Run every case on every device, and compare their bits.")
 @click.option(
-    "--expect", multiple=True, metavar="FILE", help="Known failures: a TOML file, or a shipped file's name."
+    "--each", is_flag=True, help="Run every case on every device, and name a GPU whose results differ."
 )
-@flags.comma_list("--require", "Clauses or layers that must be supported.")
-@flags.out(flags.DEFAULT_OUT)
-@click.option("--resume", is_flag=True, help="Continue the run in --out, with its options.")
-@click.option("--shard", metavar="I/N", callback=_shard, help="Only the I-th of N parts, counted from 1.")
-@click.option("--host", "hosts", multiple=True, metavar="SPEC", help="ssh=HOST, socket=HOST:PORT or local.")
+@click.option(
+    "--expect",
+    multiple=True,
+    metavar="FILE",
+    help="Accept the known failures in this file, which `conformance expect` drafts. It may also be the name "
+    "of a shipped file, such as transformer_engine. Can be repeated.",
+)
+@flags.comma_list(
+    "--require", "Fail unless these layers and clauses are supported and checked, such as RMSNorm,MG-1."
+)
+@flags.out(flags.DEFAULT_OUT, "The folder for index.html, junit.xml and results.jsonl.")
+@click.option("--resume", is_flag=True, help="Continue the interrupted run in --out, with its options.")
+@click.option(
+    "--shard",
+    metavar="I/N",
+    callback=_shard,
+    help="Only the I-th of N parts, counted from 1. `conformance report` merges them.",
+)
+@click.option(
+    "--host",
+    "hosts",
+    multiple=True,
+    metavar="SPEC",
+    help="Run on this machine: ssh=HOST, socket=HOST:PORT or local. Can be repeated.",
+)
 @click.option(
     "--workers",
     type=click.IntRange(1, MAX_WORKERS),
     metavar="N",
-    help="Processes per host for the CPU and simulated devices.",
+    help="Processes per host for the CPU and the simulator. Default: one per core.",
 )
-@flags.timeout("Per case. Default: 300, or 1800 at full.")
+@flags.timeout("The time allowed for one case. Default: 300, or 1800 at --level full.")
 @details_flag
 @click.pass_context
 def command(ctx: click.Context, out: Path, resume: bool, details: bool, **values: Any) -> None:
-    """Check SUBJECT against the contract, and write index.html, junit.xml and results.jsonl.
+    """Check SUBJECT, an implementation of the layers, against the reference, and write a report.
 
-    SUBJECT is fastimpl (the default), refimpl, transformer_engine, transformer_engine_cpu,
-    transformer_engine_triton, torch_nn, an importable module, or a path to a .py file. --case, --expect and
-    --host can be repeated.
+    \b
+    SUBJECT is one of:
+      my_layers.py, my.module  yours, with Transformer Engine's class names
+      fastimpl (the default)   our CUDA kernels, simulated if there is no GPU
+      refimpl                  the reference itself, in plain PyTorch
+      transformer_engine       the installed Transformer Engine, on a GPU
+      transformer_engine_cpu   its Python code on stand-in kernels
+      torch_nn                 torch.nn's Linear, LayerNorm and RMSNorm
+      torch_sdpa               torch's scaled_dot_product_attention
+    or transformer_engine_triton, fla_attention, fsdp1 or fsdp2.
+
+    The exit status is 0 if it conforms, and 1 if it does not, or the run is incomplete or checked nothing.
     """
     from conformance.runner.run import execute, saved_settings  # pytest is slow to import for --help
 

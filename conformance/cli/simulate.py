@@ -23,7 +23,9 @@ from conformance.virtual_gpu.settings import DEFAULT_ARCH, GPUS, Settings
     help="The GPU to pretend to be.",
 )
 @click.option(
-    "--gpus", type=int, help="How many there are. Default: one, or one for each rank under torchrun."
+    "--gpus",
+    type=int,
+    help="How many GPUs to pretend to have. Default: one, or one for each rank under torchrun.",
 )
 @click.option(
     "--every-config",
@@ -45,7 +47,7 @@ from conformance.virtual_gpu.settings import DEFAULT_ARCH, GPUS, Settings
 @click.option(
     "--transformer-engine",
     type=click.Choice(stand_in.IMPLEMENTATIONS),
-    help="What `import transformer_engine` gives.",
+    help="Make `import transformer_engine` give these layers of ours.",
 )
 @click.argument("program", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 def command(
@@ -60,7 +62,8 @@ def command(
     """Run a program that was written for a GPU, unchanged, with its kernels in the simulator.
 
     Every Python process that COMMAND starts sees the pretend GPU. A summary of the kernels and their hazards
-    goes to standard error. The exit status is COMMAND's, or 1 if that hides a hazard or a fault.
+    (races, and reads of unwritten shared memory) goes to standard error. The exit status is COMMAND's, or 1
+    if COMMAND succeeded though a kernel had a hazard or a fault.
 
     \b
         conformance simulate -- python -m pytest test/

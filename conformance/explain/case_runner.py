@@ -38,7 +38,7 @@ class CaseRunner:
         return record, is_fit_after(record, device)
 
     def cure(self, record: Record, device: Device, seconds: float) -> str:
-        """The declaration with which the case would pass, if any."""
+        """The declaration with which the case would not fail, if any."""
         return cure(parse(record.case), record, self.subject, device)
 
     def scripts(self, record: Record, device: Device, seconds: float) -> list[script.Script]:

@@ -15,16 +15,15 @@ MOST_SECONDS = 2.0  # a slower case is not repeated, since that counts towards i
 
 
 def cure(case: Case, record: Record, subject: Subject, device: Device) -> str:
-    """The declaration with which the same results pass, found by running the case again. Empty if none."""
+    """The declaration that permits the same results, found by running the case again. Empty if none."""
     if subject.ours or case.ranks or record.seconds > MOST_SECONDS or not _may_be_rounding(record):
         return ""
     for name in _applicable(case):
         if not getattr(subject, name):
             again = run_case(case, replace(subject, **{name: True}), device)  # type: ignore[arg-type]
             # Other bits would mean that the subject is erratic. But declaring TF32 also turns it on in a GPU.
-            if again.outcome == "pass" and (
-                again.digest == record.digest or (name == "tf32" and device.is_gpu)
-            ):
+            alike = again.digest == record.digest or (name == "tf32" and device.is_gpu)
+            if alike and again.outcome in ("pass", "skipped"):  # skipped, if the wider bound says nothing
                 return name
     return ""
 

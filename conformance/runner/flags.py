@@ -10,6 +10,14 @@ from conformance.runner.settings import MAX_SECONDS
 
 DEFAULT_OUT = Path("reports/latest")
 
+keyword = click.option(
+    "-k",
+    "keyword",
+    default="",
+    metavar="EXPR",
+    help='Only cases whose id matches, as in pytest: -k "layer-Linear and fused".',
+)
+
 
 def out(default: Path, about: str = "Where to write.") -> Callable[..., Any]:
     folder = click.Path(path_type=Path)

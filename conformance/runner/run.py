@@ -111,7 +111,7 @@ def _check_required(names: Sequence[str]) -> None:
         if name not in CLAUSES and name not in cases.CLASSES:
             raise UsageError(
                 f"--require {name!r} is neither a layer ({', '.join(cases.CLASSES)}) "
-                "nor a clause (see `conformance list clauses`)"
+                "nor a clause; `conformance list features` gives the clauses of each feature"
             )
 
 

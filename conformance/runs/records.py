@@ -84,7 +84,7 @@ class Record:
     presumed: list[str] = field(default_factory=list)  # of those, the ones that were written for other cases
     lacks: list[str] = field(default_factory=list)  # the options that make it unsupported, as in its id
     reduced: str = ""  # the id of the case without them, which has a record of its own
-    cured_by: str = ""  # a declaration with which the subject would pass the case
+    cured_by: str = ""  # a declaration with which the subject would not fail the case
 
     def simplicity(self) -> tuple[int, int, str, str]:
         """A sort key that puts the smallest case first."""

@@ -1,6 +1,7 @@
 """The launcher: one call runs a kernel on a GPU or in the simulator, by its tensors' device."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,6 +44,21 @@ class _Hooks:
 _hooks = _Hooks()
 
 
+def _text_or_path(source: object) -> Path | str:
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(
+            f"source must be CUDA C++ as a str, or the path of a file, not {type(source).__name__}"
+        )
+    if isinstance(source, str) and ("\n" in source or not source.endswith((".cu", ".cuh", ".ptx"))):
+        return source
+    path = Path(source).absolute()
+    if path.suffix == ".ptx":
+        raise ValueError(
+            f"Kernel compiles CUDA C++, and {path.name} is PTX: give its text to fastimpl.simulator.load"
+        )
+    return path
+
+
 class Kernel:
     """A `__global__` function, compiled on first use for the device of the tensors that it is called with.
 
@@ -60,10 +76,13 @@ class Kernel:
         options: Sequence[str] = (),
         include_dirs: Sequence[Path | str] = (),
     ) -> None:
-        if isinstance(source, str) and "\n" not in source and source.endswith((".cu", ".cuh")):
-            source = Path(source)
-        self.source = source.absolute() if isinstance(source, Path) else source
+        self.source = _text_or_path(source)
         self.name = name
+        for key, value in (defines or {}).items():
+            if isinstance(value, torch.dtype):
+                raise TypeError(
+                    f"the macro {key} is {value}, which C++ does not know: give the name of a C++ type"
+                )
         self.defines = {key: int(v) if isinstance(v, bool) else v for key, v in (defines or {}).items()}
         self._options = [*(f"-D{key}={value}" for key, value in sorted(self.defines.items())), *options]
         self._include_dirs = [Path(folder).absolute() for folder in include_dirs]

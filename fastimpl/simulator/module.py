@@ -6,6 +6,7 @@ import gc
 import hashlib
 import math
 import operator
+import os
 import pickle
 import re
 from array import array
@@ -70,8 +71,16 @@ def _own_digest() -> bytes:
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources)) + np.__version__.encode()).digest()
 
 
+def _require_text(ptx: object) -> None:
+    if isinstance(ptx, os.PathLike) or (isinstance(ptx, str) and re.fullmatch(r"[^\n]{1,4096}\.ptx", ptx)):
+        raise TypeError(f"ptx must be the PTX itself, not the path {str(ptx)!r}: pass Path(...).read_text()")
+    if not isinstance(ptx, str):
+        raise TypeError(f"ptx must be the PTX as str or bytes, not {type(ptx).__name__}")
+
+
 class Module:
     def __init__(self, ptx: str, check: bool, seed: int | None) -> None:
+        _require_text(ptx)
         with _no_garbage_collection():
             self._unit = parse(ptx)
         self._memory = ModuleMemory(self._unit)

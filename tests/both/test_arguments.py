@@ -84,3 +84,18 @@ def test_checkpoint_gives_every_keyword_to_the_function(te, keyword):
     x = torch.ones(2, requires_grad=True)
     te.checkpoint(lambda x, **keywords: x * x * keywords[keyword], x, **{keyword: 3}).sum().backward()
     assert x.grad.tolist() == [6, 6]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda te: te.Linear(8, 8, params_dtype="bfloat16", device="cpu"),
+        lambda te: te.LayerNorm(8, dtype="bfloat16", device="cpu"),
+        lambda te: te.TransformerLayer(16, 16, 2, params_dtype="bfloat16", device="cpu"),
+        lambda te: te.ShardedModule(torch.nn.Linear(2, 2), compute_dtype="bfloat16"),
+        lambda te: te.MXFP8Quantizer(torch.float8_e4m3fn)(torch.ones(32, 32)).dequantize("bfloat16"),
+    ],
+)
+def test_a_dtype_given_as_a_string_is_called_one(te, call):
+    with pytest.raises(TypeError, match=r"torch\.bfloat16.* the string 'bfloat16'"):
+        call(te)

@@ -283,6 +283,12 @@ class Scale(nn.Module):
 
 
 class TestModules:
+    def test_a_sparse_buffer_is_no_obstacle(self):
+        subject, reference = Scale(), Scale()
+        for module in (subject, reference):
+            module.register_buffer("pattern", torch.eye(5).to_sparse())
+        assert check(subject, reference, randn(3, 5))
+
     def test_default_initialisation_hides_nothing(self):
         forgets_gamma = Scale(product(backward=lambda ctx, dy, x, w: (dy, (dy * x).sum(0))))
         assert found(check(forgets_gamma, Scale(), randn(6, 5))) == {("value", "inputs[0].grad")}

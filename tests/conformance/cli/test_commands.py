@@ -63,7 +63,11 @@ def test_every_command_has_help(name):
         (["run", "--expect", "absent.toml"], "absent.toml"),
         (["run", "--out", "/dev/null/x"], "choose another --out"),
         (["report", "two\nlines"], "cannot read two lines"),
-        (["frobnicate"], "frobnicate"),
+        (["frobnicate"], "'frobnicate'. The commands are run, explain"),
+        (["explain"], "See `conformance explain --help`"),
+        (["explain", "refimpl", "Linear:fused"], "first: conformance explain Linear:fused refimpl"),
+        (["explain", "MG-1"], "takes the id of a case"),
+        (["run", "--case", "Linear:fp16"], "did you mean dtype-fp16?"),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
 )
@@ -72,6 +76,12 @@ def test_bad_input_is_one_line_and_status_2(words, cause):
     assert result.exit_code == 2
     assert result.output.count("\n") == 1
     assert cause in result.output
+
+
+def test_the_list_of_features_has_every_clause():
+    output = invoke("list", "features").output
+    assert "CUDA graphs  (needs --level standard, a GPU, the claim deterministic)" in output
+    assert all(f"{clause.id:<8}{clause.title}" in output for clause in CLAUSES.values())
 
 
 def test_a_fault_of_the_command_is_not_blamed_on_the_subject(monkeypatch):
@@ -130,9 +140,9 @@ def red(tmp_path):
 def test_the_summary_groups_by_clause_and_keeps_a_subjects_text_inert(red):
     result = invoke("report", "red")
     assert result.exit_code == 1
-    assert "MG-1  The title\n  2 cases of Linear on cpu" in result.output
+    assert "MG-1  The title\n  In 2 cases of Linear on cpu" in result.output
     assert "step 2, w: [bold]a\\x1b[2Jb[/red]\\u202e" in result.output
-    assert "conformance run mine.py --case Linear:rows-5:fused --devices cpu" in result.output
+    assert "conformance explain Linear:rows-5:fused mine.py --devices cpu" in result.output
     assert "stand-in kernels" in result.output
     assert (red / "index.html").exists()
 

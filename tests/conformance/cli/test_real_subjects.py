@@ -90,16 +90,18 @@ def red(folder):
 def test_a_red_run_says_what_broke_and_what_was_not_checked(red):
     assert list(red.outcomes.values()) == ["pass", "error", "fail", "unsupported", "unsupported"]
     assert red.status == 1
-    for text in ("VAL-1  The output is right", "KeyError", "no fusion", "a moody subject", "(simulated)"):
+    for text in ("VAL-1  The output is right", "KeyError", "lacks: norms", "a moody subject", "(simulated)"):
         assert text in red.out
     assert {path.name for path in red.folder.iterdir()} == {"index.html", "junit.xml", "results.jsonl"}
 
 
-def test_the_printed_command_repeats_the_failure(folder, red):
-    line = next(line for line in red.out.splitlines() if "conformance run" in line and "width-15" in line)
+def test_the_printed_command_explains_the_failure_and_its_own_repeats_it(folder, red):
+    line = next(line for line in red.out.splitlines() if "conformance explain" in line and "width-15" in line)
+    explained = conformance(folder, *shlex.split(line)[1:])
+    assert (explained.status, "VAL-1 The output is right" in explained.out) == (1, True)
+    line = explained.out.splitlines()[-1].removeprefix("Again:")
     again = conformance(folder, *shlex.split(line)[1:], out="reports/repeat")
-    assert again.status == 1
-    assert [record.findings for record in again.run.records] == [red.run.records[2].findings]
+    assert (again.status, [record.clauses[0] for record in again.run.records]) == (1, ["VAL-1"])
 
 
 def test_drafted_expectations_make_the_run_green(folder, red):

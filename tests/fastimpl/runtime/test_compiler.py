@@ -123,3 +123,18 @@ def test_skipped_launches_are_listed_and_not_compiled():
         kernel((2, 3), 32, [torch.zeros(1)], shared_mem=16)
         kernel((2, 0), 32, [torch.zeros(1)])
     assert launches == [runtime.Launch(kernel, (2, 3, 1), (32, 1, 1), 16)]
+
+
+@pytest.mark.parametrize(
+    ("given", "defines", "error", "words"),
+    [
+        (Path("scale.ptx"), {}, ValueError, "scale.ptx is PTX"),
+        ("scale.ptx", {}, ValueError, "scale.ptx is PTX"),
+        (SCALE.encode(), {}, TypeError, "or the path of a file, not bytes"),
+        (SCALE, {"T": torch.bfloat16}, TypeError, "the macro T is torch.bfloat16"),
+    ],
+    ids=["a Path to PTX", "a name of PTX", "bytes", "a dtype"],
+)
+def test_what_is_not_cuda_source_is_named(given, defines, error, words):
+    with pytest.raises(error, match=words):
+        Kernel(given, "scale", defines)

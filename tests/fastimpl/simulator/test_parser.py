@@ -222,3 +222,11 @@ def test_text_in_the_ptx_reaches_no_compiler(monkeypatch):
     assert run(hostile) == [128, 3]
     with pytest.raises(KernelFault, match=re.escape("out of bounds at %n%s\\ @0@ */ #include </dev/zero>:7")):
         run(hostile.replace("[%rd1]", "[%rd1+256]"))
+
+
+def test_a_path_is_not_taken_for_ptx(tmp_path):
+    for path in (tmp_path / "kernel", "kernel.ptx"):
+        with pytest.raises(TypeError, match=r"not the path .*kernel.*read_text"):
+            simulator.load(path)
+    with pytest.raises(TypeError, match="str or bytes, not NoneType"):
+        simulator.load(None)
