@@ -8,11 +8,13 @@ from types import ModuleType
 import pytest
 
 from conformance.cases import Case
+from conformance.cases.reduction import reduce
 from conformance.errors import UsageError
 from conformance.runner.planning import share
-from conformance.runner.selection import select
+from conformance.runner.selection import admits, select
 from conformance.runs import expectations
 from conformance.runs.records import Record
+from conformance.runs.results import BAD_OUTCOMES
 
 MAX_FINDINGS = 8
 
@@ -29,14 +31,34 @@ def contract_tests(
     """A test function with one item for each case. Give it a name that starts with `test`.
 
     The arguments are those of `conformance run`. The subject is loaded by the first item that runs, and every
-    case runs in pytest's own process. A known failure is an xfail. An unsupported case is skipped, or
-    fails if `strict`.
+    case runs in pytest's own process. A known failure is an xfail. An unsupported case fails if `strict`.
+    Otherwise its item runs the reduced case, and fails if that does, or else is skipped.
     """
     cases = select(level, keyword)
     if not cases:
         raise UsageError(f"no case of the level {level} matches {keyword!r}")
     known = expectations.load(os.fspath(expect)) if expect else []
     run = functools.cache(lambda: _runner(subject, device))
+    trial = functools.cache(lambda case: run()(case))
+    selected = set(cases)
+
+    def why_refused(case: Case) -> str | None:
+        return trial(case).message if trial(case).outcome == "unsupported" else None
+
+    def check_the_rest(case: Case, record: Record) -> None:
+        __tracebackhide__ = True
+        found = reduce(case, record.message, why_refused)
+        if not found or not admits(keyword, found.case):
+            return
+        if found.case in selected:
+            record.message += f"; the rest is the item {found.case.id}"
+            return
+        rest = trial(found.case)
+        expectations.apply(known, found.case, rest, reduced=True)
+        if rest.outcome in BAD_OUTCOMES:
+            lacks = " and ".join(found.lacks)
+            pytest.fail(f"unsupported, and without {lacks} it fails\n{_complaint(rest)}", pytrace=False)
+        record.message += f"; the rest ran as {rest.case}: {rest.outcome}"
 
     @pytest.mark.parametrize("case", cases, ids=lambda case: case.id)
     def test_contract(case: Case, record_property: Callable[[str, object], None]) -> None:
@@ -44,6 +66,8 @@ def contract_tests(
         record = run()(case)
         record_property("device", record.device)
         expectations.apply(known, case, record)
+        if record.outcome == "unsupported" and not strict:
+            check_the_rest(case, record)
         _report(record, known, strict)
 
     return test_contract
@@ -79,12 +103,14 @@ def _report(record: Record, known: Sequence[expectations.Entry], strict: bool) -
     if record.outcome == "known":
         pytest.xfail("; ".join(entry.reason for entry in known if entry.name in record.expected))
     if record.outcome != "pass":
-        lines = [f"{record.case}: {record.outcome} on {record.device}"]
-        for finding in record.findings[:MAX_FINDINGS]:
-            pattern = f" ({finding.pattern})" if finding.pattern else ""
-            lines.append(
-                f"  {finding.clause}, step {finding.step}, {finding.tensor}: {finding.message}{pattern}"
-            )
-        if more := len(record.findings[MAX_FINDINGS:]):
-            lines.append(f"  and {more} more")
-        pytest.fail("\n".join(lines if record.findings else [*lines, record.message]), pytrace=False)
+        pytest.fail(_complaint(record), pytrace=False)
+
+
+def _complaint(record: Record) -> str:
+    lines = [f"{record.case}: {record.outcome} on {record.device}"]
+    for finding in record.findings[:MAX_FINDINGS]:
+        pattern = f" ({finding.pattern})" if finding.pattern else ""
+        lines.append(f"  {finding.clause}, step {finding.step}, {finding.tensor}: {finding.message}{pattern}")
+    if more := len(record.findings[MAX_FINDINGS:]):
+        lines.append(f"  and {more} more")
+    return "\n".join(lines if record.findings else [*lines, record.message])

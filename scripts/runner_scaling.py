@@ -35,6 +35,9 @@ class Meter:
     def begin(self, run: Run, workers: int) -> None:
         self.every = max(1, len(run.header.planned) // 10)
 
+    def extend(self, reduced: int) -> None:
+        """Cases that are named are never reduced."""
+
     def record(self, record: Record) -> None:
         self.times.append(time.perf_counter())
         # One short of each tenth, since the worker is gone after its last case.

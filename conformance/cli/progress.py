@@ -51,6 +51,11 @@ class Progress:
         if self._console.is_interactive:
             self._bar.start()
 
+    def extend(self, reduced: int) -> None:
+        self._total += reduced
+        self._bar.update(self._task, total=self._total)
+        self._console.print(f"  and {count(reduced, 'reduced case')}, without the options that it lacks")
+
     def record(self, record: Record) -> None:
         self._done += 1
         if record.outcome in BAD_OUTCOMES:

@@ -27,7 +27,7 @@ class Diff:
     old: Run
     new: Run
     compared: int = 0
-    added: int = 0  # passes with no judged record before
+    added: int = 0  # cases with no judged record before, that are no new failure
     new_failures: list[Change] = field(default_factory=list)
     fixes: list[Change] = field(default_factory=list)
     unchecked: list[Change] = field(default_factory=list)
@@ -74,12 +74,15 @@ def _settings(run: Run) -> dict[str, str]:
 
 def compare(old: Run, new: Run) -> Diff:
     diff = Diff(old, new)
+    superseded, reduced = _superseded(old, new), set(new.header.reduced)
     for before, after in _pairs(old, new):
         if before and after:
             diff.compared += 1
             _compare_records(diff, before, after)
-        elif before and before.outcome in JUDGED:
+        elif before and before.outcome in JUDGED and before.case not in superseded:
             diff.unchecked.append(Change(before, "not in the new run"))
+        elif after and after.outcome == "known" and after.case in reduced:
+            diff.added += 1  # one more view of a fault that is known
         elif after and after.outcome in _BROKEN:
             diff.new_failures.append(Change(after, f"not in the old run, now {_state(after)}"))
         elif after:
@@ -87,6 +90,19 @@ def compare(old: Run, new: Run) -> Diff:
     earlier = assess(old).problems
     diff.new_problems = [problem for problem in assess(new).problems if problem not in earlier]
     return diff
+
+
+def _superseded(old: Run, new: Run) -> set[str]:
+    """The old reduced cases whose originals now run whole, or with no more left out than before."""
+    lacked = {record.case: set(record.lacks) for record in old.records}
+    covered = {
+        record.case
+        for record in new.records
+        if record.outcome in JUDGED
+        or (record.reduced and set(record.lacks) <= lacked.get(record.case, set()))
+    }
+    originals = old.originals()
+    return {case for case in old.header.reduced if covered.issuperset(originals.get(case, ()))}
 
 
 def _pairs(old: Run, new: Run) -> list[tuple[Record | None, Record | None]]:

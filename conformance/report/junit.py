@@ -56,12 +56,16 @@ def _testcase(suite: Element, run: Run, record: Record, device: str) -> None:
         return
     lines = [f"{f.clause}, step {f.step}, {f.tensor}: {f.message}" for f in record.findings[:20]]
     lines += [record.message] if record.message else []
+    if record.reduced:
+        lines.append(f"the rest of the case is {record.reduced}")
     if record.outcome == "known":
         lines[:0] = [f"known failure of {entry.clause}: {entry.reason}" for entry in run.excuses(record)]
     summary = first_line(lines[0] if lines else ", ".join(record.clauses) or record.outcome, 300)
     result = SubElement(case, _TAGS.get(record.outcome, "skipped"), message=summary, type=record.outcome)
     if record.outcome in BAD_OUTCOMES:
         result.text = excerpt("\n".join(lines), 8000) + inert(f"\n\n{repeat_command(run.header, record)}")
+    elif record.reduced:
+        result.text = excerpt("\n".join(lines), 8000)
 
 
 def _tally(parent: Element) -> None:

@@ -7,5 +7,6 @@ The controlling process never imports torch or the subject. `run.execute` is the
     controller  the plugin that starts, watches and replaces workers; `scheduler` feeds them
     worker      the plugin inside a worker; only its `backend` imports torch
     handle      puts each of these processes under `conformance.process`'s supervisor
+    recorder    stores each record, and plans the reduced cases that records point to
     folder      the output folder
 """

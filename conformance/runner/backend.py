@@ -89,6 +89,12 @@ class LoadedSubject:
             record.checked = self._clauses_of(case, device) if self._trace_clauses else {}
         return record, is_fit_after(record, device)
 
+    def attempt(self, case_id: str, device_name: str) -> tuple[Record, bool]:
+        """As `run`, for a trial, of which only the outcome matters."""
+        device = devices.parse_device(device_name)
+        record = run_case(read_id(case_id), self._subject, device)
+        return record, is_fit_after(record, device)
+
     def _clauses_of(self, case: cases.Case, device: devices.Device) -> dict[str, float | None]:
         """What the case checks in a subject that supports it."""
         where = device if device.is_gpu else devices.parse_device("cpu")

@@ -22,6 +22,7 @@ from conformance.runner.handle import LOST, AnySupervisor, RemoteSupervisor, gis
 from conformance.runner.hosts import PYTEST_ENVIRONMENT
 from conformance.runner.planning import Phase, Slot
 from conformance.runner.probe import Probe
+from conformance.runner.recorder import Recorder
 from conformance.runner.scheduler import DeviceScheduling
 from conformance.runner.settings import Settings
 from conformance.runner.worker import Job
@@ -42,7 +43,8 @@ class _Worker:
     process: AnySupervisor
     deadline: float | None
     running: int | None = None  # the item's index
-    overdue: int | None = None  # the item that was running when the worker was killed for its time
+    case: str = ""  # the item's own, or a trial in the search for its reduced case
+    overdue: tuple[int | None, str] | None = None  # those two, when the worker was killed for its time
 
 
 class Controller:
@@ -52,11 +54,11 @@ class Controller:
         self,
         phase: Phase,
         settings: Settings,
-        on_record: Callable[[Record], None],
+        recorder: Recorder,
         warn: Callable[[str], None],
         probe: Probe | None,
     ) -> None:
-        self._phase, self._settings, self._on_record, self._warn = phase, settings, on_record, warn
+        self._phase, self._settings, self._recorder, self._warn = phase, settings, recorder, warn
         self._probe = probe
         self._stopped_by: BaseException | None = None
         self._scheduler = DeviceScheduling(phase.items)
@@ -66,7 +68,7 @@ class Controller:
         self._finished = threading.Event()
 
     def run(self) -> None:
-        """An interrupt, or an error in `on_record`, is raised once the workers are gone."""
+        """An interrupt, or an error in the recorder, is raised once the workers are gone."""
         slots = self._phase.slots
         arguments = ["-c", os.devnull, "--rootdir", os.sep, "--noconftest", "--assert=plain", "--dist=load"]
         arguments += ["-p", "xdist.plugin", "-p", "conformance.runner.worker"]
@@ -120,6 +122,8 @@ class Controller:
             slot.devices[0],
             slot.gpus,
             bool(self._settings.require),
+            self._phase.reduces,
+            sorted(self._recorder.fatal_trials),
         )
         node.workerinput["conformance"] = json.dumps(to_plain(job))
         # xdist would give any popen worker this process's import path, even one on another host.
@@ -128,27 +132,33 @@ class Controller:
     def pytest_xdist_node_collection_finished(self, node: WorkerController, ids: Sequence[str]) -> None:
         self._workers[node].deadline = None
 
-    def pytest_runtest_logstart(self, nodeid: str) -> None:
+    def pytest_runtest_logstart(self, nodeid: str, location: tuple[str, None, str]) -> None:
         worker = self._workers[self._scheduler.holder(int(nodeid))]
-        worker.running, worker.deadline = int(nodeid), time.monotonic() + self._settings.case_seconds
+        worker.running, worker.case = int(nodeid), location[2]
+        worker.deadline = time.monotonic() + self._settings.case_seconds
 
     def pytest_runtest_logreport(self, report: Any) -> None:
-        self._settle(report.node, int(report.nodeid), _record_of(report))
+        self._settle(report.node, int(report.nodeid), report.location[2], _record_of(report))
 
-    def _settle(self, node: WorkerController, index: int, record: Record) -> None:
+    def _settle(self, node: WorkerController, index: int, case: str, record: Record) -> None:
+        """A trial's record means that it has ended its worker. The item then goes back into its queue."""
         worker = self._workers[node]
         worker.running = worker.deadline = None
         self._failed_starts[worker.slot] = 0
-        self._scheduler.settle(node, index)
-        record.case, record.device = self._phase.items[index]
-        self._on_record(record)
+        planned, record.device = self._phase.items[index]
+        record.case = case
+        if case == planned:
+            self._scheduler.settle(node, index)
+            self._recorder.add(record)
+        else:
+            self._recorder.add_fatal_trial(record)
 
     def _watch(self) -> None:
         while not self._finished.wait(0.1):
             for worker in list(self._workers.values()):
-                running, deadline = worker.running, worker.deadline
+                doing, deadline = (worker.running, worker.case), worker.deadline
                 if deadline is not None and time.monotonic() > deadline:
-                    worker.overdue, worker.deadline = -1 if running is None else running, None
+                    worker.overdue, worker.deadline = doing, None
                     worker.process.end("hung")
 
     def pytest_testnodedown(self, node: WorkerController, error: object) -> None:
@@ -164,8 +174,8 @@ class Controller:
         spec.popen = True  # the replacement is made from this spec
         if worker.running is None:
             self._failed_starts[worker.slot] += 1
-        elif not host_lost and worker.overdue in (None, worker.running):
-            self._settle(node, worker.running, self._record_of_death(worker, ending))
+        elif not host_lost and worker.overdue in (None, (worker.running, worker.case)):
+            self._settle(node, worker.running, worker.case, self._record_of_death(worker, ending))
         self._scheduler.release(node)
         if host_lost:
             spec.via = None  # xdist insists on a replacement, so it gets an idle one here
@@ -219,7 +229,8 @@ class Controller:
             event, details = distributor.queue.get()
             if event == "testreport":
                 with contextlib.suppress(UsageError):  # the run is ending already, with its own reason
-                    self._settle(details["node"], int(details["rep"].nodeid), _record_of(details["rep"]))
+                    report = details["rep"]
+                    self._settle(details["node"], int(report.nodeid), report.location[2], _record_of(report))
 
 
 def _record_of(report: pytest.TestReport) -> Record:

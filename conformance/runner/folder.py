@@ -111,9 +111,14 @@ def restore(run: Run, folder: Path) -> bool:
     with _writing(folder, WriteFailed):
         if path.exists() and path.stat().st_size:
             return False
-        folder.mkdir(parents=True, exist_ok=True)
-        results.write(run, path)
+    rewrite(run, folder)
     return True
+
+
+def rewrite(run: Run, folder: Path) -> None:
+    with _writing(folder, WriteFailed):
+        folder.mkdir(parents=True, exist_ok=True)
+        results.write(run, folder / results.FILE_NAME)
 
 
 def add(record: Record, folder: Path) -> None:

@@ -31,6 +31,7 @@ class Slot:
 class Phase:
     items: list[Item]
     slots: list[Slot]
+    reduces: bool  # whether its unsupported cases are reduced
 
 
 def share(case: str, purpose: str, ways: int) -> int:
@@ -54,6 +55,11 @@ def name_devices(hosts: dict[Host, Description]) -> dict[Host, list[DeviceInfo]]
     return named
 
 
+def in_shard(cases: Sequence[Case], shard: tuple[int, int] | None) -> list[Case]:
+    number, total = shard or (1, 1)
+    return [case for case in cases if share(case.id, "shard", total) == number - 1]
+
+
 def assign(cases: Sequence[Case], devices: dict[Host, list[DeviceInfo]], settings: Settings) -> list[Item]:
     names = [device.name for infos in devices.values() for device in infos]
     # A multi-device case takes all of its host's GPUs, and is recorded under the first.
@@ -63,8 +69,6 @@ def assign(cases: Sequence[Case], devices: dict[Host, list[DeviceInfo]], setting
     every_architecture = not settings.devices and settings.level != "quick"
     items = []
     for case in cases:
-        if settings.shard and share(case.id, "shard", settings.shard[1]) != settings.shard[0] - 1:
-            continue
         choices = leaders if needs_several_devices(case) else names
         chosen = choices[share(case.id, "device", len(choices))]
         if settings.each:
@@ -78,11 +82,15 @@ def assign(cases: Sequence[Case], devices: dict[Host, list[DeviceInfo]], setting
 
 
 def phases(
-    items: list[Item], multi_device: set[str], hosts: dict[Host, Description], settings: Settings
+    items: list[Item],
+    multi_device: set[str],
+    hosts: dict[Host, Description],
+    settings: Settings,
+    reduces: bool = False,
 ) -> list[Phase]:
     """Ordinary cases first. Then those that need a host's devices to themselves."""
-    ordinary = Phase([item for item in items if item[0] not in multi_device], [])
-    joint = Phase([item for item in items if item[0] in multi_device], [])
+    ordinary = Phase([item for item in items if item[0] not in multi_device], [], reduces)
+    joint = Phase([item for item in items if item[0] in multi_device], [], reduces)
     load, joint_load = (Counter(device for _, device in phase.items) for phase in (ordinary, joint))
     for host, infos in name_devices(hosts).items():
         names = [device.name for device in infos]

@@ -5,7 +5,6 @@ import shlex
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Protocol
 
 from conformance import cases
 from conformance.contract import CLAUSES
@@ -16,20 +15,13 @@ from conformance.runner import folder, planning
 from conformance.runner.controller import Controller
 from conformance.runner.hosts import Host, huge_pages, parse_hosts
 from conformance.runner.interrupts import Interrupts
-from conformance.runner.probe import Description, probing
+from conformance.runner.probe import Description, Probe, probing
+from conformance.runner.recorder import Listener, Recorder
 from conformance.runner.selection import select
 from conformance.runner.settings import MAX_SECONDS, MAX_WORKERS, Settings
 from conformance.runs import expectations, results
-from conformance.runs.records import Record
-from conformance.runs.results import RAISED, Header, Run
-
-
-class Listener(Protocol):
-    def begin(self, run: Run, workers: int) -> None: ...
-
-    def record(self, record: Record) -> None: ...
-
-    def warn(self, message: str) -> None: ...
+from conformance.runs.results import Header, Run
+from conformance.text import count
 
 
 def execute(
@@ -54,15 +46,12 @@ def execute(
             run = Run(_header(asked, settings, selected, described), shard_job=True)
             run.header.expectations = expectations.describe(entries, selected)
             _warn_early(run.header, settings, bool(selected), listener)
-            recorder = _Recorder(run, selected, entries, out, listener)
+            recorder = Recorder(run, settings, selected, entries, out, listener)
             if earlier and earlier.header.loaded:
                 recorder.take_over(earlier)
             folder.begin(run, out)
-            phases = planning.phases(run.unfinished(), set(run.header.multi_device), described, settings)
             try:
-                listener.begin(run, max((len(phase.slots) for phase in phases), default=0))
-                for phase in phases:
-                    Controller(phase, settings, recorder.add, listener.warn, probes.pop(Host(), None)).run()
+                _run_cases(run, settings, probes, recorder, listener)
                 interrupts.ignore()
             except KeyboardInterrupt:
                 interrupts.ignore()
@@ -75,6 +64,35 @@ def execute(
         recorder.restore()
         folder.write_reports(run, out)
     return run
+
+
+def _run_cases(
+    run: Run, settings: Settings, probes: dict[Host, Probe], recorder: Recorder, listener: Listener
+) -> None:
+    """First the cases that were chosen, and then those that the unsupported ones were reduced to."""
+    hosts = {host: probe.description for host, probe in probes.items()}
+
+    def phases(reduced: bool) -> list[planning.Phase]:
+        planned, added = set(run.header.planned), set(run.header.reduced)
+        items = [item for item in run.unfinished() if item in planned and (item[0] in added) == reduced]
+        reduces = not reduced and not settings.cases  # --case means exactly those
+        return planning.phases(items, set(run.header.multi_device), hosts, settings, reduces)
+
+    def work(phases: list[planning.Phase]) -> None:
+        for phase in phases:
+            Controller(phase, settings, recorder, listener.warn, probes.pop(Host(), None)).run()
+
+    chosen = phases(reduced=False)
+    listener.begin(run, max((len(phase.slots) for phase in chosen or phases(reduced=True)), default=0))
+    work(chosen)
+    recorder.plan_reduced(planning.name_devices(hosts))
+    work(phases(reduced=True))
+    if presumed := [record for record in run.records if record.presumed and record.outcome == "known"]:
+        listener.warn(
+            f"{count(len(presumed), 'reduced case')} counted as known only because expectations of format 1 "
+            f"cover the same clause in other cases, such as {presumed[0].case} ({presumed[0].presumed[0]}); "
+            "`conformance expect` drafts a file of format 2, which is exact"
+        )
 
 
 def saved_settings(out: Path) -> Settings | None:
@@ -161,68 +179,5 @@ def _header(
         devices=[device for infos in devices.values() for device in infos],
         versions=versions,
         multi_device=[case.id for case in selected if planning.needs_several_devices(case)],
-        planned=planning.assign(selected, devices, settings),
+        planned=planning.assign(planning.in_shard(selected, settings.shard), devices, settings),
     )
-
-
-class _Recorder:
-    """Completes each worker's record with what only the controller knows, and stores it."""
-
-    def __init__(
-        self,
-        run: Run,
-        selected: Sequence[cases.Case],
-        entries: Sequence[expectations.Entry],
-        out: Path,
-        listener: Listener,
-    ) -> None:
-        self._run, self._entries, self._out, self._listener = run, entries, out, listener
-        self._cases = {case.id: case for case in selected}
-        self._simulated = {device.name for device in run.header.devices if device.simulated}
-
-    def add(self, record: Record) -> None:
-        case = self._cases[record.case]
-        record.layer, record.size = case.layer, record.size or case.size
-        record.simulated |= record.device in self._simulated
-        if record.outcome == "unsupported":
-            self._apply_requirements(record)
-        expectations.apply(self._entries, case, record)
-        self._run.records.append(record)
-        if not self.restore():
-            folder.add(record, self._out)
-        self._listener.record(record)
-
-    def restore(self) -> bool:
-        if restored := folder.restore(self._run, self._out):
-            self._listener.warn(
-                f"{self._out / results.FILE_NAME} was deleted or emptied, and is written again"
-            )
-        return restored
-
-    def _apply_requirements(self, record: Record) -> None:
-        """`checked` arrives holding the clauses that the case would have checked."""
-        missed = [
-            name for name in self._run.header.required if name == record.layer or name in record.checked
-        ]
-        record.checked = {}
-        if missed:
-            record.outcome, record.clauses = "fail", [RAISED]
-            record.message = f"{results.REQUIRED} {', '.join(missed)}: {record.message}"
-
-    def take_over(self, earlier: Run) -> None:
-        old, new = earlier.header, self._run.header
-        for what, same in {
-            "subject": old.subject == new.subject,
-            "cases or devices": sorted(old.planned) == sorted(new.planned),
-            "--require": old.required == new.required,
-            "versions": old.versions == new.versions,
-        }.items():
-            if not same:
-                raise UsageError(
-                    f"cannot resume: the run in {self._out} differs in its {what}; it was: {old.command}"
-                )
-        new.started, new.command = old.started, old.command
-        planned = set(new.planned)
-        self._run.records = [record for record in earlier.records if (record.case, record.device) in planned]
-        for record in self._run.records:
-            expectations.apply(self._entries, self._cases[record.case], record)

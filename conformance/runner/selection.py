@@ -21,6 +21,11 @@ def select(level: str, keyword: str = "", ids: Sequence[str] = ()) -> list[cases
     return _matching(chosen, keyword)
 
 
+def admits(keyword: str, case: cases.Case) -> bool:
+    """Whether `-k` lets a reduced case in. If not, what it asks for went with the options left out."""
+    return not keyword.strip() or bool(_matching([case], keyword))
+
+
 def _matching(candidates: Sequence[cases.Case], keyword: str) -> list[cases.Case]:
     # pytest has no public name for the parser of its -k, and its error class differs between releases.
     from _pytest.mark.expression import Expression

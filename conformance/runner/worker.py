@@ -6,15 +6,20 @@ import json
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import pytest
 
+from conformance.cases.case import Case, read_id
+from conformance.cases.reduction import reduce
 from conformance.plain_data import from_plain, to_plain
 from conformance.process.inside import forget_output
 from conformance.runs.records import Record
 from conformance.runs.results import error_record, local_name
+
+Run = Callable[[str, str], tuple[Record, bool]]  # a backend's way to run a case on a device
 
 
 @dataclass
@@ -25,6 +30,8 @@ class Job:
     device: str  # the one to set up before the subject is imported
     gpus: list[int]  # counted among those that the host's CUDA_VISIBLE_DEVICES leaves
     trace_clauses: bool  # find out what an unsupported case would have checked
+    reduces: bool  # find out what is left of an unsupported case
+    fatal: list[str]  # the trials that have ended a worker
 
 
 class CaseItem(pytest.Item):
@@ -56,6 +63,13 @@ def _restore_import_path() -> None:
         os.environ["PYTHONPATH"] = rest
 
 
+def _report(item: pytest.Item, case: str, record: Record) -> None:
+    properties: list[tuple[str, object]] = [("record", json.dumps(to_plain(record)))]
+    location = ("", None, case)
+    report = pytest.TestReport(item.nodeid, location, {}, "passed", None, "call", user_properties=properties)
+    item.config.hook.pytest_runtest_logreport(report=report)
+
+
 def pytest_configure(config: pytest.Config) -> None:
     if job := getattr(config, "workerinput", {}).get("conformance"):
         _restore_import_path()
@@ -66,6 +80,7 @@ class Worker:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.subject: Any = None
+        self._refusals: dict[tuple[str, str], str | None] = {}  # of each (case, device) that has run here
         # CUDA reads this once, when it starts. A probe that has started it saw just these GPUs.
         os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus(job.gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))
 
@@ -101,21 +116,33 @@ class Worker:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
         """Cases have no fixtures, so pytest's set-up and tear-down reports would only triple the traffic."""
-        hook, location = item.config.hook, ("", None, item.name)
-        forget_output()
-        hook.pytest_runtest_logstart(nodeid=item.nodeid, location=location)
-        record, healthy = self._run(*self.job.items[int(item.nodeid)])
-        properties: list[tuple[str, object]] = [("record", json.dumps(to_plain(record)))]
-        report = pytest.TestReport(
-            item.nodeid, location, {}, "passed", None, "call", user_properties=properties
-        )
-        hook.pytest_runtest_logreport(report=report)
+        case, device = self.job.items[int(item.nodeid)]
+        record, healthy = self._run(item, self.subject.run, case, device)
+        if record.outcome == "unsupported" and healthy and self.job.reduces:
+            found = reduce(read_id(case), record.message, lambda trial: self._try(item, trial, device))
+            if found:
+                record.reduced, record.lacks = found.case.id, found.lacks
+        _report(item, case, record)
         if not healthy:
             os._exit(0)  # the report is already in the pipe, and xdist replaces a worker that vanishes
         return True
 
-    def _run(self, case: str, device: str) -> tuple[Record, bool]:
+    def _run(self, item: pytest.Item, run: Run, case: str, device: str) -> tuple[Record, bool]:
+        """The controller learns which case this is, and starts its clock."""
+        forget_output()
+        item.config.hook.pytest_runtest_logstart(nodeid=item.nodeid, location=("", None, case))
         try:
-            return self.subject.run(case, _enter(device))
+            record, healthy = run(case, _enter(device))
         except BaseException as error:
-            return error_record(case, device, error), False
+            record, healthy = error_record(case, device, error), False
+        self._refusals[case, device] = record.message if record.outcome == "unsupported" else None
+        return record, healthy
+
+    def _try(self, item: pytest.Item, trial: Case, device: str) -> str | None:
+        """Why the subject refuses it, if it does. After a death here, another worker begins `item` again."""
+        if (trial.id, device) not in self._refusals and trial.id not in self.job.fatal:
+            record, healthy = self._run(item, self.subject.attempt, trial.id, device)
+            if not healthy:
+                _report(item, trial.id, record)
+                os._exit(0)
+        return self._refusals.get((trial.id, device))

@@ -180,7 +180,7 @@ def _disagreements(run: Run) -> list[Disagreement]:
 def _stale(run: Run) -> list[Expected]:
     selected: dict[str, list[Record]] = defaultdict(list)
     for record in run.records:
-        for name in record.expected:
+        for name in set(record.expected).difference(record.presumed):
             selected[name].append(record)
 
     def is_stale(entry: Expected) -> bool:

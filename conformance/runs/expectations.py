@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 from conformance import cases
 from conformance.cases.case import Case, spell
+from conformance.cases.reduction import without
 from conformance.contract import CLAUSES
 from conformance.errors import UsageError
 from conformance.files import read_text
@@ -18,7 +19,8 @@ from conformance.plain_data import Mismatch, OneOrMore, from_plain, known, must,
 from conformance.runs.records import Record
 from conformance.runs.results import RAISED, Expected, local_name
 
-FORMAT = 1
+FORMAT = 2
+BEFORE_REDUCTION = 1  # the format of files whose authors had seen no reduced case
 MAX_BYTES = 4 << 20
 SHIPPED = Path(__file__).with_name("known")
 
@@ -65,6 +67,7 @@ class Entry:
     devices: OneOrMore[Annotated[_Word, _device]] = field(default_factory=list)
     message: Annotated[_Text, _single_spaced] = ""
     name: str = field(default="", init=False)  # "known.toml, line 3"
+    format: int = field(default=FORMAT, init=False)  # of its file
 
     @functools.cached_property
     def _ids(self) -> frozenset[str]:
@@ -73,16 +76,33 @@ class Entry:
     def selects_case(self, case: Case) -> bool:
         if (self.layers and case.layer not in self.layers) or (self.cases and case.id not in self._ids):
             return False
-        options = case.options() if self.options else {}
-        return all(_words(axis, options.get(axis, "")) & set(values) for axis, values in self.options.items())
+        return not self._other_values(case)
 
-    def selects(self, case: Case, record: Record) -> bool:
+    def _other_values(self, case: Case) -> list[str]:
+        """The options in which the case is not as the entry says."""
+        options = case.options() if self.options else {}
+        return [n for n, values in self.options.items() if not _words(n, options.get(n, "")) & set(values)]
+
+    def selects_a_reduction(self, case: Case) -> bool:
+        """Whether it selects what is left of the case for some subject."""
+        others = self._other_values(case)
+        if not self.concerns(case.layer) or any(
+            spell(OPTIONS[n].default) not in self.options[n] for n in others
+        ):
+            return False
+        rest = without(case, others)
+        return rest is not None and self.selects_case(rest)
+
+    def concerns(self, layer: str) -> bool:
+        layers = self.layers or [case.partition(":")[0] for case in self.cases]
+        return not layers or layer in layers
+
+    def selects_record(self, record: Record) -> bool:
+        """By its device and its messages."""
         device = local_name(record.device)
         if self.devices and not {device, device.partition(":")[0]} & set(self.devices):
             return False
-        return self.selects_case(case) and all(
-            self.message in text for clause in self.clauses for text in _complaints(record, clause)
-        )
+        return all(self.message in text for clause in self.clauses for text in _complaints(record, clause))
 
 
 def _words(axis: str, value: str) -> set[str]:
@@ -97,15 +117,39 @@ def _complaints(record: Record, clause: str) -> list[str]:
     return [_single_spaced(f"{text} {record.message}") for text in found or [""]]
 
 
-def apply(entries: Sequence[Entry], case: Case, record: Record) -> None:
+def apply(entries: Sequence[Entry], case: Case, record: Record, reduced: bool = False) -> None:
     """Makes the record `known` if the entries cover every clause that it breaks, and not otherwise."""
-    selecting = [entry for entry in entries if entry.selects(case, record)]
+    selecting = [entry for entry in entries if entry.selects_case(case) and entry.selects_record(record)]
+    presumed = []
+    if reduced:
+        selecting = [entry for entry in selecting if _answers_for(entry, record)]
+        presumed = _presumed(entries, selecting, case, record)
+        selecting += presumed
     record.expected = [entry.name for entry in selecting]
+    record.presumed = [entry.name for entry in presumed]
     if record.outcome in ("fail", "error", "known") and record.clauses:
         if {clause for entry in selecting for clause in entry.clauses}.issuperset(record.clauses):
             record.outcome = "known"
         elif record.outcome == "known":
             record.outcome = "error" if record.clauses == [RAISED] else "fail"
+
+
+def _answers_for(entry: Entry, reduced: Record) -> bool:
+    """A reduced case that passes must not make an older entry stale, unless that names it."""
+    return entry.format > BEFORE_REDUCTION or bool(entry.cases or {*entry.clauses} & {*reduced.clauses})
+
+
+def _presumed(entries: Sequence[Entry], selecting: list[Entry], case: Case, reduced: Record) -> list[Entry]:
+    """An older entry was fitted to the cases that ran then. Its fault also shows in their new neighbours."""
+    uncovered = set(reduced.clauses).difference(*(entry.clauses for entry in selecting))
+    return [
+        entry
+        for entry in entries
+        if entry.format == BEFORE_REDUCTION
+        and uncovered.intersection(entry.clauses)
+        and entry.concerns(case.layer)
+        and entry.selects_record(reduced)
+    ]
 
 
 def describe(entries: Sequence[Entry], selected: Sequence[Case]) -> list[Expected]:
@@ -128,6 +172,8 @@ def _why_unmatchable(entry: Entry, selected: Sequence[Case]) -> str:
         except UsageError as error:
             return str(error)
     if entry.cases or any(map(entry.selects_case, selected)) or any(map(entry.selects_case, _every_case())):
+        return ""
+    if any(map(entry.selects_a_reduction, _every_case())):
         return ""
     return "no level has a case with those options (`conformance list options` shows them)"
 
@@ -157,8 +203,8 @@ def parse(text: str, name: str) -> list[Entry]:
         line = text.count("\n", 0, deep.start()) + 1
         raise UsageError(f"{name}, line {line}: a key with too many dots")
     try:
-        document = tomllib.loads(text)
-        require_format({"format": FORMAT} | document, FORMAT)
+        document = {"format": BEFORE_REDUCTION} | tomllib.loads(text)
+        require_format(document, FORMAT)
         for key in document:
             known("key", ("format", "known"))(key)
     except Mismatch as error:
@@ -174,13 +220,13 @@ def parse(text: str, name: str) -> list[Entry]:
         places = [f"{name}, line {line}" for line in lines]
     else:
         places = [f"{name}, entry {number}" for number in range(1, len(tables) + 1)]
-    return [_entry(table, place) for table, place in zip(tables, places, strict=True)]
+    return [_entry(table, place, document["format"]) for table, place in zip(tables, places, strict=True)]
 
 
-def _entry(table: dict[str, Any], place: str) -> Entry:
+def _entry(table: dict[str, Any], place: str, version: int) -> Entry:
     try:
         entry = from_plain(Entry, table, strict=True)
     except Mismatch as error:
         raise UsageError(f"{place}: {error}") from error
-    entry.name = place
+    entry.name, entry.format = place, version
     return entry

@@ -48,6 +48,7 @@ class TrainingLoop:
         self.code, self.device, self._topics = code, device, topics
         self.states, self.variables = code.states, code.variables
         self.lines_run = 0  # with the statement that is running
+        self._functions = ""  # the text of those that the program has defined, for a checkpoint to call
         self.variables |= _SHARED | {
             "layers": Offered(namespace),
             "recipes_of": lambda _: Offered(primitives.recipes_of(namespace)),
@@ -65,12 +66,15 @@ class TrainingLoop:
         start = self.lines_run
         for text, count in statements(self.code.lines[start:], self._topics):
             self.lines_run = start + count
+            if text.startswith("def "):
+                self._functions += f"{text}\n"
             try:
                 exec(_compiled(text, "exec"), self.variables)
             except TypeError as error:
                 # The statement passes `device` and `dtype` to torch, and a slip in the subject may too.
                 keyword = rejected_keyword(error)
-                if keyword in (None, "device", "dtype") or not re.search(rf"\b{keyword}=", text):
+                passed = re.search(rf"\b{keyword}=", self._functions + text)
+                if keyword in (None, "device", "dtype") or not passed:
                     raise
                 raise Unsupported(f"the subject rejects an option: {error}") from error
         self.lines_run = len(self.code.lines)

@@ -4,6 +4,8 @@ The crashes and hangs are real. A "subject" is a JSON file that says what each c
 
     {"cases": {"<id>": "segfault"}, "on": "<only on this device>", "gpus": 2, "start": "exit"}
 
+A case is unsupported if its id has one of the parts that "lacks" lists.
+
 Run this module as a program to get the `conformance` command on this backend.
 """
 
@@ -60,6 +62,8 @@ class LoadedSubject:
             parent=os.getppid(),
             probed=os.environ.get("DESCRIBED_ON"),
         )
+        if lacking := [part for part in case.split(":") if part in self.script.get("lacks", [])]:
+            return Record(case, device, "unsupported", message=f"no {lacking[0]}"), True
         act = self.script.get("cases", {}).get(case, "pass") if self.concerned() else "pass"
         record = Record(case, device, "pass", checked={"RUN-1": None, "MG-1": 0.5, "MG-2": None}, digest=case)
         print("chatter of", case)
@@ -95,6 +99,8 @@ class LoadedSubject:
             record.findings = [Finding(c, "state", 2, "weight.main_grad", text) for c in record.clauses]
         time.sleep(self.script.get("seconds", 0))
         return record, True
+
+    attempt = run
 
 
 def print_for_ever():

@@ -79,6 +79,39 @@ def test_an_exception_can_be_expected_by_its_text_and_device():
     assert judged(SAMPLE, "Linear:rows-77:fused", ["RUN-1"], message=text) == "error"
 
 
+def reduced_run(version, selector, **outcomes):
+    """`Linear` is of the level, and `RMSNorm` and `Linear:hook` are reduced cases."""
+    entries = parse(f"format = {version}\n{ENTRY}{selector}")
+    run = Run(Header(expectations=expectations.describe(entries, [])))
+    for name, clauses in outcomes.items():
+        case = cases.parse(name.replace("_", ":"))
+        record = Record(case.id, "cpu", "fail" if clauses else "pass", clauses, checked={"MG-1": None})
+        expectations.apply(entries, case, record, reduced=name != "Linear")
+        run.records.append(record)
+    return [record.outcome for record in run.records], bool(assess(run).stale)
+
+
+@pytest.mark.parametrize("selector", ["cases = ['Linear']", "layer = 'Linear'\noptions = { hook = false }"])
+def test_format_1_covers_reduced_cases_by_clause_and_layer(selector):
+    broken = {"Linear": ["MG-1"], "Linear_hook": ["MG-1"], "RMSNorm": ["MG-1"]}
+    assert reduced_run(1, selector, **broken) == (["known", "known", "fail"], False)
+    assert reduced_run(2, selector, **broken) == (["known", "fail", "fail"], False)
+    assert reduced_run(1, selector, Linear_hook=["MG-1", "MG-2"]) == (["fail"], False)
+    assert reduced_run(1, selector + "\nmessage = 'other'", Linear_hook=["MG-1"]) == (["fail"], False)
+    assert reduced_run(1, selector, Linear=[], Linear_hook=["MG-1"]) == (["pass", "known"], True)
+
+
+def test_a_reduced_case_makes_only_format_2_stale():
+    for version in (1, 2):
+        assert reduced_run(version, "options = { hook = true }", Linear_hook=[]) == (["pass"], version == 2)
+
+
+def test_an_entry_may_select_only_reduced_cases():
+    (entry,) = parse(ENTRY + "layer = 'Linear'\noptions = { also = 'cat', pieces = 'one' }")
+    assert not any(map(entry.selects_case, cases.plan("full")))
+    assert expectations.describe([entry], [])[0].unmatchable == ""
+
+
 def test_a_record_stops_being_known_when_its_entry_goes():
     record = Record("Linear", "cpu", "known", ["MG-1"], expected=["k.toml, line 1"])
     expectations.apply([], cases.parse("Linear"), record)
@@ -112,7 +145,7 @@ def test_another_encoding_is_named_by_its_line(load):
         (ENTRY + "layer = Linear", "not valid TOML.*line 4"),
         ("a = " + "[" * 100_000, "not valid TOML"),
         (ENTRY + "a" + ".b" * 2000 + " = 1", "line 4: a key with too many dots"),
-        ("format = 2", "format 2 is newer"),
+        ("format = 3", "format 3 is newer"),
         ('format = "1"', "format: expected an integer, found '1'"),
         (ENTRY.replace("reason =", "reason\xa0="), "line 3.*; the file has no-break spaces"),
         ("#" * (expectations.MAX_BYTES + 1), "larger than the limit of 4 MiB"),
