@@ -42,6 +42,10 @@ class WithGemm(Layer):
     def arithmetic(self) -> Self:
         return replace(self, fuse_wgrad_accumulation=False, delay_wgrad_compute=False)
 
+    def narrowed(self, out: int) -> Self:
+        """One group of it, with so many of `out` and whole parameters, that does not add its last bias."""
+        return replace(self, out=out, return_bias=self.bias)
+
     def why_invalid(self) -> str | None:
         if self.out < 1:
             return "its sizes must be positive"
@@ -75,6 +79,9 @@ class WithPieces(WithGemm):
             equal = len(set(self.pieces.values())) == 1
             found["parameters_split"] = tuple(self.pieces) if equal else self.pieces
         return found
+
+    def narrowed(self, out: int) -> Self:
+        return replace(super().narrowed(out), pieces={})
 
     def cut(self, whole: Whole) -> list[tuple[str, Index]]:
         ends = accumulate(self.pieces.values())

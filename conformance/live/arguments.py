@@ -11,8 +11,10 @@ import refimpl
 from conformance.layers.description import Layer
 from conformance.layers.operation import Operation
 from conformance.layers.registry import DESCRIPTIONS
-from conformance.live.observation import UnsupportedLayer
+from conformance.live.foreign import foreign_of, implied_arguments
+from conformance.live.observation import Sharding, UnsupportedLayer
 from conformance.live.recognition import describe, kind_of
+from conformance.live.tensor_parallel import sharding_of
 
 
 @dataclass
@@ -21,12 +23,16 @@ class Arguments:
     inputs: dict[str, Tensor]  # under the description's names
     others: dict[str, Any]  # under Transformer Engine's
     constants: dict[str, Tensor] = field(default_factory=dict)  # those whose values `spec` does not state
+    passed: dict[str, Tensor] = field(default_factory=dict)  # parameters that the call brings
+    sharding: Sharding | None = None
 
 
 def arguments_of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     if issubclass(kind := DESCRIPTIONS[kind_of(module)], Operation):
         return _of_operation(kind, module, args, kwargs)
-    spec = describe(module)
+    foreign = foreign_of(module)
+    passed = foreign.passed(module, args[1:], kwargs) if foreign else {}
+    spec = describe(module, passed=passed)
     names = list(spec.inputs)
     inputs = dict(zip(names, args, strict=False))
     if len(args) < len(names):
@@ -40,7 +46,8 @@ def arguments_of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
         if spec.grouped
         else ["is_first_microbatch", "fp8_output", "fp8_grad"]
     )
-    return Arguments(spec, inputs, kwargs | dict(zip(later, args[len(names) :], strict=False)))
+    others = {} if foreign else kwargs | dict(zip(later, args[len(names) :], strict=False))
+    return Arguments(spec, inputs, implied_arguments(module) | others, {}, passed, sharding_of(module, spec))
 
 
 def _of_operation(

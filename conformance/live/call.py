@@ -5,23 +5,21 @@ from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from conformance.engine.drive.param_grad_state import FLAG
 from conformance.engine.drive.primitives import same_bits
-from conformance.engine.drive.results import require_form, require_shape
-from conformance.engine.finding_log import FindingLog
-from conformance.engine.floats import DTYPES
-from conformance.engine.judge.values import ValueJudge
+from conformance.engine.drive.results import require_form
 from conformance.engine.signals import Malformed
+from conformance.live import forward, stored, taps, tensor_parallel
 from conformance.live import fp8 as live_fp8
-from conformance.live import taps
 from conformance.live.arguments import Arguments, fingerprint
+from conformance.live.foreign import Foreign, foreign_of
+from conformance.live.links import Links
 from conformance.live.mistakes import Mistakes
-from conformance.live.observation import Context, Handoff, Observation, UnsupportedLayer, Violation
+from conformance.live.observation import Context, Handoff, Observation, Phase, UnsupportedLayer, Violation
 from conformance.live.recognition import TORCH_LAYERS
 
-DTYPE_NAMES: dict[torch.dtype, Any] = {dtype: name for name, dtype in DTYPES.items()}
 Owed = tuple[Observation, list[str]]  # a call's operands, and the gradients that backward_dw must write
 
 
@@ -32,6 +30,8 @@ class Watcher(Protocol):
     module: Any
     declared: set[str]
     mistakes: Mistakes
+    links: Links
+    entries: int
     fp8_cache: Any
 
     def guarded(self, function: Any, call: "LiveCall | None" = None, *first: Any) -> Any: ...
@@ -40,21 +40,6 @@ class Watcher(Protocol):
     def replayed_inputs(self, key: tuple[Any, ...]) -> dict[str, Tensor] | None: ...
     def backward_begins(self, call: "LiveCall") -> None: ...
     def backward_ends(self, call: "LiveCall", owed: Owed | None) -> None: ...
-
-
-class _Violations(FindingLog):
-    """Keeps state verdicts in the form that a capture stores."""
-
-    def __init__(self, found: list[Violation]) -> None:
-        super().__init__()
-        self.found = found
-
-    def require(
-        self, clause: str, tensor: str, expected: object, observed: object, *_: Any, **__: Any
-    ) -> bool:
-        if expected != observed:
-            self.found.append(Violation(clause, tensor, str(expected), str(observed)))
-        return expected == observed
 
 
 class LiveCall:
@@ -67,7 +52,14 @@ class LiveCall:
         self.spec = spec = arguments.spec
         self.delays = getattr(spec, "delay_wgrad_compute", False)
         self.parameters: dict[str, Any] = {name: attrgetter(name)(module) for name in spec.parameters}
+        self.parameters |= arguments.passed
+        self._foreign = foreign_of(module) or Foreign(type(spec))
+        sharding = arguments.sharding
+        self._link = watcher.links.of(module.tp_group) if sharding and judged else None
+        self._number = watcher.entries
         rows = x.numel() // spec.width if spec.has_rows else spec.own_rows
+        if sharding and sharding.sequence and sharding.has_every_feature("input"):
+            rows *= sharding.size
         splits = arguments.others["m_splits"] if spec.grouped else [rows]
         first = arguments.others.get("is_first_microbatch")
         self.context = Context(
@@ -81,6 +73,7 @@ class LiveCall:
             device=str(x.device),
             autocast=torch.is_autocast_enabled(x.device.type),
             is_first_microbatch=None if first is None else bool(first),
+            sharding=sharding,
         )
         tensors = self._followed(inputs)
         wanted = {name: t for name, t in tensors.items() if t.requires_grad and torch.is_grad_enabled()}
@@ -135,20 +128,24 @@ class LiveCall:
             self.watcher.guarded(self._note_fp8, self)()
         if not all(type(tensor) is Tensor for tensor in outputs.values()):
             raise UnsupportedLayer("its result is not a plain tensor")
-        if outputs["output"].dtype not in DTYPE_NAMES:
+        if outputs["output"].dtype not in forward.DTYPE_NAMES:
             self.give_up(f"it computes in {outputs['output'].dtype}")
-        if self.judged:
-            self._judge_forward(outputs, parts[1:first_other])
+        guard = self.watcher.guarded
+        observation = guard(self._observe_forward, self)(outputs, parts[1:first_other])
+        if observation := self._shared("forward", observation):
+            guard(self._submit_forward, self)(observation)
         edges, self._edges, self._snapshots = self._edges, {}, {}
         if len(edges) != len(self.context.trainable):
             self.give_up("two of its parameters are one tensor, so their gradients cannot be told apart")
         if self._fingerprint or not self.judged:
             self._inputs = {}
-        if not edges or not (self.judged or self.fused or self.delays):
+        if not edges or not (self.judged or self.fused or self.delays or self._link):
             return result
         self._versions = self._current_versions()
-        cached_casts = self.context.autocast and isinstance(self.watcher.module, TORCH_LAYERS)
-        guard = self.watcher.guarded
+        module = self.watcher.module
+        cached_casts = self.context.autocast and (
+            isinstance(module, TORCH_LAYERS) or bool(foreign_of(module))
+        )
         self._exits = taps.tap_exits(list(outputs.values()), edges, cached_casts, guard(self._leave, self))
         for name, place in places.items():
             if outputs[name].requires_grad:
@@ -165,7 +162,7 @@ class LiveCall:
         if setting.kind.delayed:
             self._scales["scaling_fwd"] = live_fp8.scales(watcher.module, self.spec, "scaling_fwd").clone()
             weight_scales = live_fp8.weight_scales(self._scales["scaling_fwd"])
-        if first is None:
+        if first is None or any(map(stored.is_stored, self.parameters.values())):
             return
         weights = [
             fingerprint(self.parameters[n]) for n, one in self.spec.parameters.items() if one.role == "weight"
@@ -177,51 +174,40 @@ class LiveCall:
         elif weight_scales is not None:
             weight_scales.copy_(watcher.fp8_cache[1])
 
-    def _judge_forward(self, outputs: dict[str, Tensor], biases: list[Any]) -> None:
-        context, spec, module = self.context, self.spec, self.watcher.module
-        x = next(iter(self._snapshots.values()), outputs["output"])
-        dtype = (x if "output" in spec.dtypes else outputs["output"]).dtype
-        context.dtype = DTYPE_NAMES[dtype]
-        if dtype == torch.float32 and any(stage.multiplies for stage in spec.stages):
-            context.tf32 = "tf32" in self.watcher.declared or (x.is_cuda and _cublas_may_use_tf32(module))
-        context.narrow_affine = "narrow_affine" in self.watcher.declared
-        context.narrow_scores = "narrow_scores" in self.watcher.declared
-        observation = Observation(
-            replace(context, breaches=[]), self._snapshots | self._constants | self._scales
-        )
-        observation.given |= {name: parameter.detach() for name, parameter in self.parameters.items()}
-        log, shapes = _Violations(observation.context.breaches), observation.shapes()
-        for name, tensor in outputs.items():
-            trailing = spec.shape if shapes[name][-1] == spec.width else [shapes[name][-1]]
-            shape = [*x.shape[: -len(spec.shape)], *trailing] if spec.has_rows else shapes[name]
-            try:
-                require_shape(name, tensor, shape)
-                observation.found[name] = tensor.detach()
-            except Malformed as error:
-                log.malformed(error)
-        for name, snapshot in self._snapshots.items():
-            log.require(
-                "MEM-1",
-                name,
-                "unchanged",
-                "unchanged" if same_bits(snapshot, self._inputs[name]) else "changed",
+    def _observe_forward(self, outputs: dict[str, Tensor], biases: list[Any]) -> Observation | None:
+        if not self.judged:
+            return None
+        module, x = self.watcher.module, next(iter(self._snapshots.values()), outputs["output"])
+        forward.note_precision(self.context, module, self.watcher.declared, x, outputs["output"])
+        given = self._snapshots | self._constants | self._scales | self._given_parameters()
+        observation = Observation(replace(self.context, breaches=[]), given)
+        forward.check(observation, module, self._inputs, outputs, biases)
+        self.judged = not observation.context.breaches
+        return observation
+
+    def _given_parameters(self) -> dict[str, Tensor]:
+        given = {}
+        for name, parameter in self.parameters.items():
+            if stored.is_stored(parameter):
+                given |= stored.decoded(name, parameter)
+            else:
+                given[name] = self._foreign.operand(name, parameter.detach())
+        return given
+
+    def _shared(self, phase: Phase, observation: Observation | None) -> Observation | None:
+        """With what the other ranks have, or None if that cannot be had. They need this call in any case."""
+        if self._link is None:
+            return observation
+        try:
+            tensor_parallel.complete(
+                self._link, self._number, replace(self.context, phase=phase), observation
             )
-        # torch's norms return fp32 under autocast, and a router or a head may compute in it on purpose.
-        if spec.projections and not (isinstance(module, TORCH_LAYERS) and dtype == torch.float32):
-            values = ValueJudge(
-                log, spec, torch.get_autocast_dtype(x.device.type) if context.autocast else x.dtype
-            )
-            for name, tensor in outputs.items():
-                values.judge_dtype(name, tensor)
-            if parts := [
-                self.parameters[n] for n, p in spec.parameters.items() if p.whole == spec.returned_bias
-            ]:
-                exact = torch.cat([part.detach().flatten() for part in parts]).to(values.dtype)
-                values.judge_returned_biases(
-                    list(biases[0]) if spec.grouped else biases, exact.chunk(spec.groups)
-                )
-        self.judged = not log.found
-        self._submit_forward(observation)
+        except UnsupportedLayer as reason:
+            self.give_up(str(reason))
+            if observation is not None and observation.context.breaches:  # these need no other rank
+                self.watcher.submit(observation.alone())
+            return None
+        return observation
 
     def _submit_forward(self, observation: Observation) -> None:
         self.watcher.submit(observation)
@@ -254,9 +240,7 @@ class LiveCall:
                 self.watcher.module, self.spec, "scaling_bwd"
             ).clone()
         self._open = Observation(replace(self.context, phase="backward", handoffs={}, breaches=[]), {})
-        self._open.given |= self._scales | {
-            name: parameter.detach() for name, parameter in self.parameters.items()
-        }
+        self._open.given |= self._scales | self._given_parameters()
         self._open.given |= self._constants | {name: x.clone() for name, x in self._inputs.items()}
         for name in self.fused:
             weight = self.parameters[name]
@@ -297,7 +281,7 @@ class LiveCall:
             if name in self.fused:
                 self._note_handoff(self._open, name, delivered)
             else:
-                for part in delivered:
+                for part in (self._foreign.oriented(name, part) for part in delivered):
                     earlier = self._open.found.get(f"{name}.grad")
                     self._open.found[f"{name}.grad"] = (
                         part.detach().clone() if earlier is None else earlier + part
@@ -334,6 +318,7 @@ class LiveCall:
         if observation is not None and not inputs:
             self.watcher.not_judged("a checkpoint did not recompute the same input")
         if observation is None or not inputs:
+            self._shared("backward", None)
             self.watcher.backward_ends(self, None)
             return
         observation.given = inputs | observation.given
@@ -344,9 +329,13 @@ class LiveCall:
         waiting = self._sort_gradients(
             observation, complete and "grad_output" in incoming and taps.wants_all()
         )
-        self.watcher.submit(observation)
-        context = replace(observation.context, phase="backward_dw", breaches=[])
-        self.watcher.backward_ends(self, (Observation(context, observation.given | incoming), waiting))
+        if not self._shared("backward", observation):
+            self.watcher.backward_ends(self, None)
+            return
+        self.watcher.guarded(self.watcher.submit, self)(observation)
+        context, given = replace(observation.context, phase="backward_dw", breaches=[]), observation.given
+        ungathered = {name: tensor for name, tensor in incoming.items() if tensor.shape == given[name].shape}
+        self.watcher.backward_ends(self, (Observation(context, given | ungathered), waiting))
 
     def _sort_gradients(self, observation: Observation, complete: bool) -> list[str]:
         """Notes the gradients that are missing, and returns those that `backward_dw` still owes."""
@@ -380,8 +369,3 @@ class LiveCall:
         for name in waiting:
             self._note_after(observation, name)
         self.watcher.submit(observation)
-
-
-def _cublas_may_use_tf32(module: nn.Module) -> bool:
-    packages = {cls.__module__.partition(".")[0] for cls in type(module).__mro__}
-    return "transformer_engine" in packages or torch.backends.cuda.matmul.fp32_precision == "tf32"

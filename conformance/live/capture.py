@@ -24,13 +24,16 @@ from conformance.layers.description import Layer
 from conformance.layers.kinds.composite.base import Composite
 from conformance.layers.recipes import SCALE_SLOTS
 from conformance.layers.registry import DESCRIPTIONS, LAYERS
+from conformance.live import stored
 from conformance.live.fp8 import slot_count
-from conformance.live.observation import Context, Observation
+from conformance.live.observation import Context, Observation, peer_key
+from conformance.live.tensor_parallel import is_summed, sharded_names
 from conformance.plain_data import Mismatch, from_plain, to_plain
 
-FORMAT = 1
+FORMATS = ("1", "2")
 MARK = "layer-conformance capture"
 SIZE_LIMIT = 2**32
+MOST_RANKS = 4096
 SECTIONS = ("given", "found", "before")
 
 
@@ -41,7 +44,7 @@ def save(observation: Observation, folder: Path) -> Path:
     spec = {"kind": context.spec.kind} | asdict(context.spec)
     metadata = {
         "kind": MARK,
-        "format": str(FORMAT),
+        "format": _format_of(observation),
         "context": json.dumps(to_plain(vars(context) | {"spec": spec})),
     }
     size = sum(256 + tensor.numel() * tensor.element_size() for tensor in tensors.values())
@@ -59,6 +62,12 @@ def save(observation: Observation, folder: Path) -> Path:
             path.unlink(missing_ok=True)
         raise UsageError(f"cannot write to {folder}: {error}") from error
     return path
+
+
+def _format_of(observation: Observation) -> str:
+    """The oldest in which it means what it should."""
+    has_stored = any(name.endswith(stored.SCALES) for name in observation.given)
+    return "2" if observation.context.sharding or observation.context.narrow_terms or has_stored else "1"
 
 
 def _claim(folder: Path, stem: str) -> Path:
@@ -98,8 +107,10 @@ def load(path: Path) -> Observation:
 def _read_context(metadata: dict[str, str]) -> Context:
     if metadata.get("kind") != MARK:
         raise Mismatch("not a capture of shadow mode")
-    if (version := metadata.get("format", "")) != str(FORMAT):
-        raise Mismatch(f"it has format {version[:20]!r}, and this release reads format {FORMAT}")
+    if (version := metadata.get("format", "")) not in FORMATS:
+        raise Mismatch(
+            f"it has format {version[:20]!r}, and this release reads formats {' and '.join(FORMATS)}"
+        )
     try:
         plain = json.loads(metadata.get("context", ""))
         context = from_plain(Context, plain)
@@ -115,6 +126,15 @@ def _read_context(metadata: dict[str, str]) -> Context:
         raise Mismatch("context.fp8: this layer cannot run with that recipe")
     if context.fp8 and context.fp8.other_scales and not context.fp8.kind.other_scales:
         raise Mismatch("context.fp8: that recipe has no other scales")
+    if (sharding := context.sharding) and not (
+        0 <= sharding.rank < sharding.size <= MOST_RANKS
+        and spec.has_rows
+        and not spec.grouped
+        and len(spec.projections) == (2 if sharding.mode == "both" else 1)
+        and not (spec.norm and sharding.mode == "row")
+        and not (sharding.sequence and splits[0] % sharding.size)
+    ):
+        raise Mismatch("context.sharding: this layer cannot be shared out in that way")
     if unknown := [breach.clause for breach in context.breaches if breach.clause not in CLAUSES]:
         raise Mismatch(f"context.breaches: there is no clause {unknown[0][:20]!r}")
     return context
@@ -145,6 +165,9 @@ def _check_tensors(observation: Observation) -> None:
             key: [slot_count(spec, key)]
             for key in list(SCALE_SLOTS)[: 1 if context.phase == "forward" else 2]
         }
+    for name in weights:
+        for suffix in stored.suffixes_of(name, observation.given):
+            given[name + suffix] = parameters[name]
     drawn = {name: one for name, one in spec.constants.items() if one.values is None}
     given |= {name: list(one.shape) for name, one in drawn.items()}
     for name in (*spec.inputs, *given):
@@ -159,9 +182,14 @@ def _check_tensors(observation: Observation) -> None:
         found = {f"{name}.grad": shape for name, shape in given.items()}
         found |= {f"{name}.main_grad": parameters[name] for name in context.handoffs}
         given |= {f"grad_{name}": shape for name, shape in outputs.items()}
+    if context.sharding:
+        _add_ranks(observation, given, found)
     for section, shapes in zip(SECTIONS, (given, found, found), strict=True):
         for name, tensor in getattr(observation, section).items():
-            exactly = name in (*parameters, *SCALE_SLOTS) or not spec.has_rows
+            own_name = name.rpartition("/")[2]
+            exactly = (
+                own_name in (*parameters, *SCALE_SLOTS) or name.endswith(stored.SUFFIXES) or not spec.has_rows
+            )
             own = OPERAND_DTYPES.get(drawn[name].dtype) if name in drawn else None
             dtypes = DTYPES.values() if own is None or own.is_floating_point else [own]
             _check_tensor(f"{section}/{name[:80]}", tensor, shapes.get(name), exactly, dtypes)
@@ -170,6 +198,22 @@ def _check_tensors(observation: Observation) -> None:
         raise Mismatch(f"the tensor given/{first} does not end in the dimensions {spec.shape}")
     if not (observation.found or context.breaches):
         raise Mismatch("it holds no result")
+
+
+def _add_ranks(observation: Observation, given: dict[str, list[int]], found: dict[str, list[int]]) -> None:
+    """Gives `found` this rank's rows, and `given` the other ranks' tensors. Those of a sum must be there."""
+    context, sharding = observation.context, observation.context.sharding
+    assert sharding is not None
+    for name in found.keys() & {"input.grad", *context.spec.outputs}:
+        found[name] = [len(observation.held_rows(name.removesuffix(".grad"))), found[name][1]]
+    sharded = sharded_names(context, given.keys() & observation.given.keys())
+    peers = {
+        peer_key(r, name): given[name] for r in range(sharding.size) for name in sharded if r != sharding.rank
+    }
+    given |= peers
+    results = {name.removesuffix(".grad") for name in observation.found}
+    if is_summed(context, results) and (missing := peers.keys() - observation.given.keys()):
+        raise Mismatch(f"the tensor given/{min(missing)} is missing")
 
 
 def _check_tensor(

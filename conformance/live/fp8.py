@@ -34,10 +34,21 @@ def region(namespace: Any, setting: Fp8Setting | None, **more: Any) -> AbstractC
     """What makes a call quantize in that way again."""
     if setting is None:
         return nullcontext()
+    return Offered(namespace).autocast(recipe=_recipe(namespace, setting, **more))
+
+
+def storing(namespace: Any, setting: Fp8Setting | None) -> AbstractContextManager[Any]:
+    """What makes a new layer store its weights in that way."""
+    if setting is None:
+        return nullcontext()
+    return Offered(namespace).quantized_model_init(recipe=_recipe(namespace, setting))
+
+
+def _recipe(namespace: Any, setting: Fp8Setting, **more: Any) -> Any:
     recipes, options = Offered(recipes_of(namespace)), setting.keywords() | more
     if "fp8_format" in options:
         options["fp8_format"] = getattr(recipes.Format, setting.format)
-    return Offered(namespace).autocast(recipe=getattr(recipes, setting.kind.class_name)(**options))
+    return getattr(recipes, setting.kind.class_name)(**options)
 
 
 def _recipe_of(module: Any) -> Any:

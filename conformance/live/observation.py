@@ -1,6 +1,6 @@
 """What one live call of a layer was given and what it gave, as plain data and tensors."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from torch import Tensor
@@ -39,6 +39,37 @@ class Violation:
 
 
 @dataclass
+class Sharding:
+    """One rank's place in a tensor-parallel layer. "both" is a column GEMM and then a row GEMM."""
+
+    mode: Literal["column", "row", "both"]
+    rank: int
+    size: int
+    sequence: bool
+
+    @property
+    def sums_output(self) -> bool:
+        return self.mode != "column"
+
+    @property
+    def sums_input_grad(self) -> bool:
+        return self.mode != "row"
+
+    def has_every_feature(self, name: str) -> bool:
+        """Of an input, an output or its gradient. Sequence parallelism shares out such a tensor's rows."""
+        name = name.removeprefix("grad_")
+        return self.sums_output if name == "output" else self.sums_input_grad and name in ("input", "ln_out")
+
+    def own_rows(self, rows: int) -> range:
+        share = rows // self.size
+        return range(self.rank * share, (self.rank + 1) * share) if self.sequence else range(rows)
+
+
+def peer_key(rank: int, name: str) -> str:
+    return f"rank{rank}/{name}"
+
+
+@dataclass
 class Context:
     layer: str  # its name in the model
     source: str  # its class; only ever shown
@@ -58,6 +89,10 @@ class Context:
     trainable: list[str] = field(default_factory=list)  # inputs and parameters
     handoffs: dict[str, Handoff] = field(default_factory=dict)
     breaches: list[Violation] = field(default_factory=list)
+    narrow_terms: bool = False
+    sharding: Sharding | None = (
+        None  # `spec` is then this rank's shard, and `splits` counts every rank's rows
+    )
 
 
 @dataclass
@@ -70,6 +105,9 @@ class Observation:
     outputs come with what its children were given and returned.
     `before` holds what a tensor of `found` was before the call added to it; without that, the tensor is
     this call's part alone.
+
+    Under tensor parallelism `given` has every rank's rows. Where a result is a sum over the ranks, it also
+    has what differs on each other rank, under `peer_key`. `found` has this rank's results alone.
     """
 
     context: Context
@@ -82,6 +120,21 @@ class Observation:
             name: self.given[name] if one.values is None else stated(one, dtype=OPERAND_DTYPES[one.dtype])
             for name, one in self.context.spec.constants.items()
         }
+
+    def of_rank(self, rank: int) -> dict[str, Tensor]:
+        """What that rank was given."""
+        return {name: self.given.get(peer_key(rank, name), tensor) for name, tensor in self.given.items()}
+
+    def alone(self) -> "Observation":
+        """This rank's wrong states, with operands on which one rank could make the call again."""
+        rows = self.given["input"].numel() // self.context.spec.width
+        given = {name: one for name, one in self.given.items() if not name.startswith("grad_")}
+        return Observation(replace(self.context, sharding=None, splits=[rows]), given)
+
+    def held_rows(self, name: str) -> range:
+        """Those of an output, or of an input's gradient, that this rank has."""
+        sharding, rows = self.context.sharding, sum(self.context.splits)
+        return sharding.own_rows(rows) if sharding and sharding.has_every_feature(name) else range(rows)
 
     def shapes(self) -> dict[str, Shape]:
         """Of the inputs and of every stage's result. A layer with rows has matrices."""

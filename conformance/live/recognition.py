@@ -3,6 +3,7 @@
 import sys
 from fnmatch import fnmatchcase
 from functools import reduce
+from itertools import takewhile
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,7 +11,9 @@ from torch import Tensor, nn
 from conformance.engine.drive.primitives import AsModule
 from conformance.layers.description import Layer
 from conformance.layers.registry import DESCRIPTIONS, LAYERS
+from conformance.live.foreign import foreign_of, has_own_formula
 from conformance.live.observation import UnsupportedLayer
+from conformance.live.stored import is_stored
 
 TORCH_LAYERS = (nn.Linear, nn.LayerNorm, nn.RMSNorm)
 ROUNDINGS = ("tf32", "narrow_affine", "narrow_scores")  # the declarations of a subject that widen a bound
@@ -37,7 +40,10 @@ def kind_of(module: nn.Module) -> Any:
     """Which of the described layers `module` claims to be, by its own class name or a base's; or None."""
     if isinstance(module, AsModule):
         return module.kind or None
-    return next((cls.__name__ for cls in type(module).__mro__ if cls.__name__ in LAYERS), None)
+    if foreign := foreign_of(module):
+        return foreign.kind.__name__
+    classes = takewhile(lambda cls: not has_own_formula(cls), type(module).__mro__)
+    return next((cls.__name__ for cls in classes if cls.__name__ in LAYERS), None)
 
 
 def declared_roundings(module: nn.Module) -> set[str]:
@@ -45,20 +51,18 @@ def declared_roundings(module: nn.Module) -> set[str]:
     homes = {cls.__module__ for cls in type(module).__mro__}
     homes |= {name.partition(".")[0] for name in homes}
     found = [getattr(sys.modules.get(name), "CONFORMANCE", None) for name in homes]
-    return {
-        key for key in ROUNDINGS for declared in found if isinstance(declared, dict) and declared.get(key)
-    }
+    declared = {key for key in ROUNDINGS for one in found if isinstance(one, dict) and one.get(key)}
+    return declared | set(foreign.roundings if (foreign := foreign_of(module)) else ())
 
 
-def describe(module: Any, spec: Layer | None = None) -> Layer:
-    """Reads the attributes that torch.nn and Transformer Engine give their layers, or checks `spec`."""
-    kind = kind_of(module)
-    if getattr(module, "tp_size", 1) > 1 and (
-        getattr(module, "parallel_mode", None) or getattr(module, "set_parallel_mode", False)
-    ):
-        raise UnsupportedLayer("it is tensor-parallel")
+def describe(module: Any, spec: Layer | None = None, passed: dict[str, Tensor] | None = None) -> Layer:
+    """Reads the attributes that torch.nn and Transformer Engine give their layers, or checks `spec`.
+
+    `passed` are the parameters that a call brings. Of a tensor-parallel layer this describes one shard.
+    """
+    kind, foreign = kind_of(module), foreign_of(module)
     try:
-        spec = spec or DESCRIPTIONS[kind].read(module)
+        spec = spec or (foreign or DESCRIPTIONS[kind]).read(module)
     except (AttributeError, TypeError, ValueError, NotImplementedError) as error:
         raise UnsupportedLayer(f"its attributes are not those of a {kind}: {error}") from error
     if reason := spec.why_invalid():
@@ -69,8 +73,12 @@ def describe(module: Any, spec: Layer | None = None) -> Layer:
             raise UnsupportedLayer(f"a {kind} has no parameter {name}")
     for name, shape in shapes.items():
         found = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
-        if not isinstance(found, Tensor) or list(found.shape) != shape:
+        found = (passed or {}).get(name, found)
+        if (
+            not isinstance(found, Tensor)
+            or list((foreign.oriented(name, found) if foreign else found).shape) != shape
+        ):
             raise UnsupportedLayer(f"its {name} is not a tensor of shape {shape}")
-        if type(found) not in (Tensor, nn.Parameter):
+        if type(found) not in (Tensor, nn.Parameter) and not (spec.has_rows and is_stored(found)):
             raise UnsupportedLayer(f"its {name} is a {type(found).__name__}")
     return spec

@@ -1,6 +1,6 @@
 """Makes a captured call again, on a subject that the user has named."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from conformance.engine.floats import DTYPES
 from conformance.engine.inputs.memory import dirty_allocator
 from conformance.engine.signals import blame_subject
 from conformance.layers.recipes import SCALE_SLOTS
-from conformance.live import fp8
+from conformance.live import fp8, stored
 from conformance.live.observation import Observation
 from conformance.live.recognition import ROUNDINGS
 from conformance.live.shadow import watching
@@ -21,7 +21,10 @@ from conformance.subjects import Subject
 
 
 def run_again(observation: Observation, subject: Subject, device: Device) -> ShadowReport:
-    """Raises `Unsupported` if the subject lacks the layer, and `Raised` if it raises."""
+    """Raises `Unsupported` if the subject lacks the layer, and `Raised` if it raises.
+
+    Of a tensor-parallel layer it makes one rank's part, which needs no other rank.
+    """
     device.activate()
     declared = [name for name in ROUNDINGS if getattr(subject, name)]
     current = torch.cuda.device(device.torch_device) if device.is_gpu else nullcontext()
@@ -38,7 +41,12 @@ def _rebuild(observation: Observation, subject: Subject, device: str) -> Any:
     context, spec, given = observation.context, observation.context.spec, observation.given
     names = list(spec.parameters)
     dtype = next((given[name].dtype for name in (*names, *spec.inputs)), torch.float32)
-    layer = build(subject.module, spec, dtype, device).train(getattr(spec, "training", True))
+    storage: AbstractContextManager[Any] = nullcontext()
+    if any(name + stored.SCALES in given for name in names):
+        dtype = given["input"].dtype
+        storage = fp8.storing(subject.module, context.fp8)
+    with storage:
+        layer = build(subject.module, spec, dtype, device).train(getattr(spec, "training", True))
     for name in names:
         parameter = layer.get_parameter(name)
         parameter.data.copy_(given[name])

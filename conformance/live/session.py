@@ -10,12 +10,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from conformance.errors import UsageError
 from conformance.live import capture, taps
+from conformance.live.links import Links
 from conformance.live.mistakes import Mistakes
 from conformance.live.observation import Judgement, Observation, UnsupportedLayer
 from conformance.live.shadow_report import Divergence, LayerReport, ShadowReport
 
 MOST_CAPTURES = 4
-MEMORY = 4 * 2**30  # bytes that judging one call may take, unless the caller says otherwise
 
 
 class Session:
@@ -23,6 +23,7 @@ class Session:
         self.steps, self.out, self.memory = steps, out, memory
         self.report = ShadowReport()
         self.mistakes = Mistakes(model, self.report.warnings)
+        self.links = Links()
         self.step = 0
         self.open = True
 
@@ -41,6 +42,7 @@ class Session:
     def close(self) -> None:
         self.open = False
         self.mistakes.close()
+        self.links.close()
 
     def save(self, observation: Observation, divergence: Divergence) -> None:
         if self.out is not None and len(self.report.divergences) <= MOST_CAPTURES:
@@ -58,11 +60,11 @@ class BaseWatcher:
         self.report = session.report.layers[name] = LayerReport(name)
         self._calls = 0
 
-    def count_call(self) -> tuple[int, bool]:
-        """The step of a call that begins, and whether it is to be judged."""
+    def count_call(self, shared: bool = False) -> tuple[int, bool]:
+        """The step of a call that begins, and whether to follow it. Other ranks need a `shared` one."""
         self._calls += taps.backward_id() == -1
         step, steps = self.session.step or self._calls, self.session.steps
-        return step, (steps is None or step in steps) and not self.report.divergence
+        return step, (steps is None or step in steps) and (shared or not self.report.divergence)
 
     def guarded(self, function: Callable[..., Any], call: Any = None, *first: Any) -> Any:
         """`function`, such that nothing that goes wrong in it can end the training step."""

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from torch import nn
 
+from conformance.live.chunks import MEMORY
 from conformance.live.functions import stand_ins
 from conformance.live.recognition import declared_roundings, select
-from conformance.live.session import MEMORY, Session
+from conformance.live.session import Session
 from conformance.live.shadow_report import ShadowReport
 from conformance.live.twins.call import TwinWatcher
 from conformance.live.twins.choice import Twin, Twins, twins_by_name

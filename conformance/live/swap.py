@@ -16,8 +16,11 @@ from torch import Tensor, nn
 import refimpl
 from conformance.engine.drive.construction import build
 from conformance.engine.signals import Unsupported
+from conformance.live.foreign import foreign_of
 from conformance.live.observation import UnsupportedLayer
 from conformance.live.recognition import TORCH_LAYERS, describe, kind_of, select
+from conformance.live.stored import is_stored
+from conformance.live.tensor_parallel import sharding_of
 from refimpl.norm import normalize
 from refimpl.precision import widen
 from refimpl.recording import Note
@@ -109,6 +112,12 @@ def from_reference(model: nn.Module) -> list[str]:
 
 def _become_reference(module: Any) -> None:
     spec = describe(module)
+    if sharding_of(module, spec) or (
+        getattr(module, "tp_size", 1) > 1 and getattr(module, "parallel_mode", None)
+    ):
+        raise UnsupportedLayer("it is tensor-parallel")
+    if any(map(is_stored, module.parameters())):
+        raise UnsupportedLayer("its weights are stored in FP8")
     base = _implementation(module)
     dtype = next((parameter.dtype for parameter in module.parameters()), torch.float32)
     try:
@@ -146,7 +155,7 @@ def _implementation(module: nn.Module) -> type:
         raise UnsupportedLayer("its forward was replaced on the instance")
     classes, kind = type(module).__mro__, kind_of(module)
     named = [cls for cls in classes if cls.__name__ == kind]
-    if not named:
+    if not named or foreign_of(module):
         raise UnsupportedLayer(f"the reference has no {type(module).__name__}")
     for cls in classes[: classes.index(named[-1])]:
         if "forward" in vars(cls) and not _calls_super(vars(cls)["forward"]):

@@ -23,8 +23,9 @@ class Watcher(BaseWatcher):
 
     def __init__(self, session: Session, name: str, module: Any, declared: set[str]) -> None:
         super().__init__(session, name, module)
-        self.mistakes, self.declared = session.mistakes, declared
+        self.mistakes, self.links, self.declared = session.mistakes, session.links, declared
         self.fp8_cache: Any = None  # what the layer's cached weights were made from, and their scales
+        self.entries = 0  # how often forward has begun, recomputations included
         self._current: LiveCall | None = None
         self._inside = ExitStack()  # the hooks on a composite's children, during its forward
         self._replayed: dict[tuple[Any, ...], dict[str, Tensor]] = {}
@@ -53,7 +54,7 @@ class Watcher(BaseWatcher):
         context, report = observation.context, self.report
         if report.divergence or not (observation.found or context.breaches):
             return
-        if divergence := self.record(judge(observation), context.step, context.phase):
+        if divergence := self.record(judge(observation, self.session.memory), context.step, context.phase):
             self.session.save(observation, divergence)
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -61,6 +62,7 @@ class Watcher(BaseWatcher):
         self._inside.close()  # if the last call raised
         if module is not self.module:  # a copy that was made inside the block has the hooks too
             return
+        self.entries += 1
         arguments = arguments_of(module, args, kwargs)
         if taps.checkpoint_pass() == "replay":  # only its saved tensors are used, not its graph
             if not self._replayed and taps.backward_id() != -1:
@@ -68,7 +70,7 @@ class Watcher(BaseWatcher):
             inputs = {name: x.detach() for name, x in arguments.inputs.items()}
             self._replayed[fingerprint(*inputs.values())] = inputs
             return
-        step, judged = self.count_call()
+        step, judged = self.count_call(shared=arguments.sharding is not None)
         kind = CompositeCall if isinstance(arguments.spec, Composite) else LiveCall
         call = self._current = kind(self, arguments, step, judged)
         if isinstance(call, CompositeCall):

@@ -15,6 +15,7 @@ from conformance.engine.bounds.balls import WITH_VARIANCE, Ball, Sum
 from conformance.engine.bounds.setting import Setting
 from conformance.engine.bounds.stages import BOUNDS
 from conformance.layers.description import Layer
+from conformance.layers.stages import Stage
 
 # Many cases differ only in their bookkeeping, so the bounds of the latest small calls are kept.
 MOST_KEPT, MOST_KEPT_ELEMENTS = 48, 2**15
@@ -53,22 +54,37 @@ def _bytes(tensors: dict[str, Tensor]) -> Hashable:
 class CallBounds:
     """Every tensor is in float64, and has the shape that the description gives it."""
 
-    def __init__(self, layer: Layer, setting: Setting, inputs: dict[str, Tensor]) -> None:
+    def __init__(
+        self, layer: Layer, setting: Setting, inputs: dict[str, Tensor], stages: list[Stage] | None = None
+    ) -> None:
+        """`stages` are the layer's first ones, if the others are not wanted."""
         self.layer, self.dtype = layer, setting.dtype
         self.operands = operands = {name: Ball.exact(values) for name, values in inputs.items()}
         read = {name for stage in layer.stages for name in stage.inputs}
         self.stages = {}
-        for stage in layer.stages:
+        for stage in stages or layer.stages:
             bounds = BOUNDS[type(stage)](stage, setting, *(operands[name] for name in stage.inputs))
             self.stages[stage.output] = bounds
             if stage.output in read:
                 operands[stage.output] = self._handed_on(bounds.output)
-        self.outputs = {name: _open(self.stages[name].output) for name in layer.outputs}
+        self.outputs = {
+            name: _open(self.stages[name].output) for name in layer.outputs if name in self.stages
+        }
 
-    def gradients(self, grad_outputs: dict[str, Tensor]) -> dict[str, Sum]:
-        """Of each input, and of each whole that is applied."""
-        terms: dict[str, list[Ball | Sum]] = defaultdict(list)
-        for stage in reversed(self.layer.stages):
+    def gradients(
+        self,
+        grad_outputs: dict[str, Tensor],
+        stages: list[Stage] | None = None,
+        arrived: dict[str, Sum] | None = None,
+    ) -> dict[str, Sum]:
+        """Of each input, and of each whole that is applied.
+
+        Given `stages`, it goes back through those alone. `arrived` is what the later ones gave.
+        """
+        terms: dict[str, list[Ball | Sum]] = defaultdict(
+            list, {n: [one] for n, one in (arrived or {}).items()}
+        )
+        for stage in reversed(stages or self.layer.stages):
             given = Ball.exact(grad_outputs[stage.output]) if stage.output in grad_outputs else None
             if computed := terms.pop(stage.output, None):
                 given = self._handed_on(self._total(computed, given))

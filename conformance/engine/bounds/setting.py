@@ -23,6 +23,7 @@ class Setting:
     fp8: Quantization | None = None
     constants: dict[str, Tensor] = field(default_factory=dict)  # integers and masks are float64 too
     narrow_scores: bool = False
+    narrow_terms: bool = False  # a norm may round the two terms of its input's gradient, and then add them
 
     def product(self, a: Ball, b: Ball) -> Sum:
         if self.tf32 and self.dtype == torch.float32:

@@ -41,6 +41,7 @@ class Norm:
         self.stage, self.centred = stage, stage.centred
         self.affine = affine = setting.dtype if setting.narrow_affine else torch.float32
         self.width = width = x.shape[-1]
+        self.narrow_terms = setting.dtype if setting.narrow_terms else None
         mean = mean_error = torch.zeros_like(x[:, :1])
         if self.centred:
             mean = x.mean(-1, keepdim=True)
@@ -60,11 +61,15 @@ class Norm:
 
     def backward(self, dy: Ball) -> Gradients:
         scaled = (dy * self.gamma).maybe_rounded(self.affine)
-        dx = scaled - self.normalized * self._mean(scaled * self.normalized)
+        along = self.normalized * self._mean(scaled * self.normalized)
         if self.centred:
-            dx = dx - self._mean(scaled)
+            dx = (scaled - along - self._mean(scaled)) * self.rstd
+        elif dtype := self.narrow_terms:
+            dx = (scaled * self.rstd).maybe_rounded(dtype) - (along * self.rstd).maybe_rounded(dtype)
+        else:
+            dx = (scaled - along) * self.rstd
         dgamma = Sum.along((dy * self.affine_input).maybe_rounded(self.affine), 0)
-        found: Gradients = {self.stage.inputs[0]: dx * self.rstd, "gamma": dgamma}
+        found: Gradients = {self.stage.inputs[0]: dx, "gamma": dgamma}
         return found | {"beta": Sum.along(dy, 0)} if self.centred else found
 
     def _mean(self, ball: Ball) -> Ball:

@@ -35,6 +35,7 @@ BOOKKEEPING = (OVERWRITTEN, ADDED, UNCHANGED, TWICE, USE_LOST, STALE, OLD_NAN)
 FP16_MAX = torch.finfo(torch.float16).max
 # The NaN with which torch fills new memory, as float64. Arithmetic on x86 and on a GPU makes other ones.
 FILL_BITS = 0x7FF8 << 48
+ONE_EXPERT, LAST_ROWS, LAST_COLUMNS = "one expert only", "the last rows only", "the last columns only"
 MAP_CELLS = 48
 FEWEST_FOR_A_FACTOR = 4  # elements; any error in a single one is a factor
 
@@ -78,7 +79,7 @@ def describe(
         if wrong[sound].any() and resembles(guess):
             return ZERO_BY_OVERFLOW if name == ZERO and in_fp16 and largest_input**2 > FP16_MAX else name
 
-    place = _place(as_matrix(wrong), splits)
+    place = place_of(as_matrix(wrong).any(1), as_matrix(wrong).any(0), splits)
     if not observed[wrong].isfinite().all():
         # A sum of a few such results, or of a few products of such inputs, does not fit.
         near_the_top = max(_largest(exact), largest_input**2) > FP16_MAX / 4
@@ -121,15 +122,22 @@ def _within_a_rounding(
     return bool(((observed - allowed.exact).abs() <= slack + parts_rounded + whole_rounded)[wrong].all())
 
 
-def _place(wrong: Tensor, splits: tuple[int, ...]) -> str:
-    if len(splits) > 1 and sum(splits) == len(wrong) and sum(map(bool, splits)) > 1:
-        experts = [expert for expert, rows in enumerate(wrong.split(list(splits))) if rows.any()]
+def without_place(pattern: str) -> str:
+    return "; ".join(
+        part for part in pattern.split("; ") if part not in (ONE_EXPERT, LAST_ROWS, LAST_COLUMNS)
+    )
+
+
+def place_of(rows: Tensor, columns: Tensor, splits: tuple[int, ...]) -> str:
+    """`rows` and `columns` say which have a wrong element."""
+    if len(splits) > 1 and sum(splits) == len(rows) and sum(map(bool, splits)) > 1:
+        experts = [expert for expert, own in enumerate(rows.split(list(splits))) if own.any()]
         if len(experts) == 1:
-            return "one expert only"
-    for name, lines in (("rows", wrong.any(1)), ("columns", wrong.any(0))):
+            return ONE_EXPERT
+    for name, lines in ((LAST_ROWS, rows), (LAST_COLUMNS, columns)):
         hit = lines.nonzero().flatten()
         if 2 * int(hit[0]) >= len(lines) and int(hit[-1]) == len(lines) - 1:
-            return f"the last {name} only"
+            return name
     return ""
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -94,7 +95,10 @@ class ValueJudge:
             clause = due.by_pattern.get(pattern, due.clause)
             if zeros is not None and zeros[wrong].all():
                 clause = for_zeros
-            message, where = _worst_element(observed, allowed, wrong), patterns.wrong_map(wrong, due.splits)
+            message = wrong_elements(
+                int(wrong.sum()), wrong.numel(), worst_element(observed, allowed, wrong)[1]
+            )
+            where = patterns.wrong_map(wrong, due.splits)
             log.add(Finding(clause, allowed.kind, log.step, name, message, pattern, where, target))
         elif self.statistical and observed.ndim > 1:
             measured = noise(observed, allowed, self.dtype, rounded_reference)
@@ -130,12 +134,19 @@ class ValueJudge:
             self.log.require("API-11", "the returned bias's dtype", self.dtype, bias.dtype, target)
 
 
-def _worst_element(observed: Tensor, allowed: Allowed, wrong: Tensor) -> str:
+def wrong_elements(count: int, total: int, worst: str) -> str:
+    return f"{count:,} of {total:,} elements are wrong; {worst}"
+
+
+def worst_element(
+    observed: Tensor, allowed: Allowed, wrong: Tensor, origin: Sequence[int] = ()
+) -> tuple[float, str]:
+    """Its miss, and where and what it is. `origin` is where these tensors lie in a larger one."""
     miss = (observed - allowed.exact).abs().nan_to_num(torch.inf).masked_fill(~wrong, -1)
     at = tuple(int(index) for index in torch.unravel_index(miss.argmax(), miss.shape))
     low, high = float(allowed.low[at]), float(allowed.high[at])
     span = f"{float(allowed.exact[at]):.9g}"
     if allowed.bounded[at] and low != high:
         span += f" (from {low:.9g} to {high:.9g})"
-    count = f"{int(wrong.sum()):,} of {wrong.numel():,} elements are wrong"
-    return f"{count}; at {list(at)} expected {span}, found {float(observed[at]):.9g}"
+    index = [sum(pair) for pair in zip_longest(at, origin, fillvalue=0)]
+    return float(miss[at]), f"at {index} expected {span}, found {float(observed[at]):.9g}"

@@ -1,6 +1,6 @@
 """output = input W_e^T + b_e, on the rows of each expert e."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from conformance.layers.bases import WithGemm
@@ -43,6 +43,11 @@ class GroupedLinear(WithGemm):
     def keywords(self) -> dict[str, Any]:
         single = self.single_grouped_weight or self.single_grouped_bias
         return super().keywords() | ({"use_grouped_tensor": True} if single else {})
+
+    def narrowed(self, out: int) -> Self:
+        return replace(
+            super().narrowed(out), experts=1, single_grouped_weight=False, single_grouped_bias=False
+        )
 
     def cut(self, whole: Whole) -> list[tuple[str, Index]]:
         if self.single_grouped_weight if whole.role == "weight" else self.single_grouped_bias:

@@ -101,7 +101,7 @@ def test_a_capture_never_replaces_a_file_and_a_failure_to_save_is_a_warning(tmp_
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [
-        (lambda m, c, t: m.update(format="2"), "format '2'"),
+        (lambda m, c, t: m.update(format="3"), "format '3'"),
         (lambda m, c, t: m.pop("kind"), "not a capture"),
         (lambda m, c, t: c["spec"].update(kind="os.system"), "spec.kind"),
         (lambda m, c, t: c.update(splits=[2**40]), "does not fit [1099511627776, 16]"),

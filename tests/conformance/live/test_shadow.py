@@ -193,10 +193,10 @@ def test_one_layers_copies_live_at_a_time(monkeypatch):
     copies, most = [], []
     judge = watcher.judge
 
-    def counting(observation):
+    def counting(observation, memory):
         most.append(sum(ref() is not None for ref in copies))
         copies.extend(weakref.ref(t) for t in (*observation.found.values(), *observation.before.values()))
-        return judge(observation)
+        return judge(observation, memory)
 
     monkeypatch.setattr(watcher, "judge", counting)
     model = Block(refimpl, torch.float32, fuse_wgrad_accumulation=True)

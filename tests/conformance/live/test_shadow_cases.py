@@ -25,12 +25,12 @@ from tests.peers import peer_folder
 pytestmark = pytest.mark.filterwarnings("ignore:shadow mode")
 
 
-def shadowed(name, case_id, out=None):
+def shadowed(name, case_id, out=None, **options):
     case, subject = parse(case_id), subjects.load(name)
     data = Data(case)
     loop = TrainingLoop(subject.module, Lowering(case, data, data.dtype), "cpu")
     loop.construct()
-    with conformance.shadow(nn.ModuleList(loop.modules), out=out) as report:
+    with conformance.shadow(nn.ModuleList(loop.modules), out=out, **options) as report:
         for number in range(1, len(loop.code.steps) + 1):
             loop.perform(number)
     return report
@@ -74,17 +74,10 @@ def test_a_planted_fault_is_found_saved_and_repeated(fault, case, phase, clause,
     assert run_again(saved, subjects.load("refimpl"), Device("cpu")).ok
 
 
-@pytest.mark.parametrize(
-    ("case", "reason"),
-    [
-        ("Linear:recipe-current:stored-on", "its weight is a QuantizedTensor"),
-        ("Linear:recipe-current:first-never", "its FP8 weights were cached before the block"),
-    ],
-)
-def test_what_is_not_judged_says_why(case, reason):
-    report = shadowed("refimpl", case)
+def test_what_is_not_judged_says_why():
+    report = shadowed("refimpl", "Linear:recipe-current:first-never")
     assert not report.ok
-    assert str(report.layers["0"]).startswith(f"not judged ({reason}")
+    assert str(report.layers["0"]).startswith("not judged (its FP8 weights were cached before the block")
 
 
 def test_a_selective_checkpoint_does_not_see_the_reference():
