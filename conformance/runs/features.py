@@ -84,7 +84,7 @@ FEATURES = (
              claim="shared_placeholder"),
     _feature("DDP hooks", "DDP-2", lambda case: case.hook),
     _feature("delayed wgrad", "DW-1 DW-2 DW-3", lambda case: case.delay != "off", r"delay_wgrad|backward_dw"),
-    _feature("split parameters", "MEM-3 CAT-2 CAT-4", lambda case: case.pieces != "one" or case.also == "cat",
+    _feature("split parameters", "MEM-3 CAT-2 CAT-4", lambda case: case.pieces != "one",
              r"parameters_split|noop_cat"),
     FP8,
     _feature("FP8 quantizers", "FP-2 FP-4 FP-13 FP-15", lambda case: case.fp8, claim="quantizers"),
