@@ -77,9 +77,9 @@ def _first_gap(feature: FeatureCoverage) -> str:
 
 def _why_absent(feature: FeatureCoverage, run: Run, assessment: Assessment) -> str:
     """Empty if a selection left out all its cases."""
-    if run.header.selection and not feature.planned:
-        return ""
     reason = feature.main_reason
+    if run.header.selection and (reason.kind == "selection" or not feature.planned):
+        return ""
     # Where nothing was checked, the next question is why.
     in_full = reason.kind in _SAID_IN_FULL or (not assessment.checked_anything and reason.kind == "lacks")
     words = reason.text if in_full else reason.brief.removesuffix(" it")

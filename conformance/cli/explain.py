@@ -103,7 +103,7 @@ def _explain(failure: Record, runner: "CaseRunner", device: Device, out: Path, t
     else:
         _field(word(record.outcome).capitalize(), record.message)
     if declaration := runner.cure(failure, device, timeout):
-        _prose("Declare", advice(declaration, "the case"))
+        _prose("Declare", advice(declaration, "The case"))
     script, trial = choose(runner.scripts(record, device, timeout), record)
     notes = [trial]
     notes += ["it needs the suite to set the case up"] * (not script.standalone)

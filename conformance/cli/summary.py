@@ -36,6 +36,9 @@ def print_summary(
             out.print(title, style="bold")
             out.print("\n".join(lines))
     _failures(out, run)
+    cures = Counter(record.cured_by for record in run.records if record.cured_by and record.outcome == "fail")
+    for declaration, number in cures.most_common():
+        out.print(f"\n{wrapped(advice(declaration, count(number, 'case')), hang=0)}", style="yellow")
     if assessment.problems:
         out.print("\nProblems", style="bold red")
         out.print("\n".join(wrapped(problem, 2) for problem in assessment.problems))
@@ -72,8 +75,6 @@ def _failures(out: Console, run: Run) -> None:
         out.print(f"\n{wrapped(_heading(run, key))}", style="bold red")
         out.print(wrapped(f"In {where}. The smallest is {smallest.case}", 2, hang=0))
         out.print("\n".join(_what_happened(smallest, key)))
-        for declaration, number in Counter(r.cured_by for r in records if r.cured_by).most_common():
-            out.print(wrapped(advice(declaration, f"{number:,} of them"), 2, hang=0), style="yellow")
         _command(out, explain_command(run.header, smallest) or repeat_command(run.header, smallest))
 
 

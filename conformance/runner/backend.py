@@ -19,6 +19,7 @@ from conformance.runs.records import Record
 from conformance.runs.results import RAISED, DeviceInfo
 from conformance.versions import installed
 
+_CURE_SECONDS = 2.0  # a slower case is not run again with a declaration, which counts towards its timeout
 _BYTES_PER_WORKER = 1 << 30
 _MAX_CPU_WORKERS = 16
 
@@ -84,7 +85,8 @@ class LoadedSubject:
         """Returns the record, and whether this process is fit for another case."""
         case, device = read_id(case_id), devices.parse_device(device_name)
         record = run_case(case, self._subject, device)
-        record.cured_by = cure(case, record, self._subject, device)
+        if record.seconds <= _CURE_SECONDS:
+            record.cured_by = cure(case, record, self._subject, device)
         if record.outcome == "unsupported":
             record.checked = self._clauses_of(case, device) if self._trace_clauses else {}
         return record, is_fit_after(record, device)

@@ -11,12 +11,10 @@ from conformance.layers.with_attention import WithAttention
 from conformance.runs.records import Record
 from conformance.subjects import Subject
 
-MOST_SECONDS = 2.0  # a slower case is not repeated, since that counts towards its timeout
-
 
 def cure(case: Case, record: Record, subject: Subject, device: Device) -> str:
     """The declaration that permits the same results, found by running the case again. Empty if none."""
-    if subject.ours or case.ranks or record.seconds > MOST_SECONDS or not _may_be_rounding(record):
+    if subject.ours or case.ranks or not _may_be_rounding(record):
         return ""
     for name in _applicable(case):
         if not getattr(subject, name):

@@ -9,7 +9,7 @@ PERMITS = {
 
 def advice(declaration: str, cases: str) -> str:
     return (
-        f"{cases[:1].upper()}{cases[1:]} would not fail if the subject declared that its "
+        f"{cases} would not fail if the subject declared that its "
         f'{PERMITS.get(declaration, declaration)}. If that is intended, put "{declaration}": True in its '
         "CONFORMANCE."
     )

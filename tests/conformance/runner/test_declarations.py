@@ -1,4 +1,5 @@
 import itertools
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +9,7 @@ import refimpl
 from conformance import cases, subjects
 from conformance.devices import parse_device
 from conformance.engine import run_case
-from conformance.runner.backend import LoadedSubject
+from conformance.runner import backend
 from conformance.runner.declarations import cure
 from conformance.subjects import torch_nn
 from conformance.subjects.adapter import attention_layer
@@ -62,8 +63,14 @@ def test_no_declaration_is_offered_for(factors):
     assert cure_of("RMSNorm", RMSNorm=RMSNorm) == ""
 
 
-def test_a_worker_records_the_cure(tmp_path):
+@pytest.fixture
+def llama(tmp_path):
     path = tmp_path / "llama.py"
     path.write_text(f"from {__name__} import LlamaNorm as RMSNorm")
-    record, _ = LoadedSubject(str(path), "cpu", False).run("RMSNorm", "cpu")
+    return str(path)
+
+
+def test_a_worker_records_the_cure(llama, monkeypatch):
+    monkeypatch.setattr(backend, "_CURE_SECONDS", math.inf)  # however busy the machine is
+    record, _ = backend.LoadedSubject(llama, "cpu", False).run("RMSNorm", "cpu")
     assert (record.outcome, record.cured_by) == ("fail", "narrow_affine")
