@@ -5,8 +5,9 @@ from pathlib import Path
 import click
 
 from conformance.cli.terminal import say
-from conformance.report.diff import Diff, compare, render_diff
+from conformance.report.diff import Change, Diff, compare, render_diff
 from conformance.report.output import write_page
+from conformance.report.words import ClauseTitles
 from conformance.runs import results
 from conformance.runs.assessment import repeat_command
 from conformance.text import count
@@ -33,20 +34,51 @@ def command(old: Path, new: Path, page: Path | None, everything: bool) -> None:
 
 
 def _lines(diff: Diff, limit: int | None) -> list[str]:
+    titles = diff.titles
     lines = [f"{name}: {old} -> {new}" for name, old, new in diff.settings()]
     lines += dict.fromkeys(f"Note: {run.header.note}" for run in (diff.old, diff.new) if run.header.note)
-    lines += diff.new_problems
+    lines += map(titles.within, diff.new_problems)
     for title, changes in diff.sections.items():
         if not changes:
             continue
         lines += ["", f"{title}: {len(changes):,}"]
         if changes is diff.new_failures:
-            for cause in diff.causes()[:limit]:
-                lines.append(f"  {cause.clause} {cause.title} ({count(len(cause.records), 'case')})")
-                lines.append(f"    {cause.symptom}")
-                lines.append(f"    {repeat_command(diff.new.header, cause.smallest)}")
-        lines += [f"  {c.record.case} on {c.record.device}: {c.detail}" for c in changes[:limit]]
-        if limit and len(changes) > limit:
-            lines.append(f"  and {len(changes) - limit:,} more (--all lists them)")
+            lines += _causes(diff, limit)
+        elif changes is diff.unchecked:
+            lines += _reasons(diff, limit)
+        else:
+            lines += _changes(changes, titles, "  ", limit)
     added = f", {diff.added:,} newly checked" if diff.added else ""
     return [*lines, "", f"{diff.verdict.capitalize()}: {count(diff.compared, 'case')} compared{added}."]
+
+
+def _causes(diff: Diff, limit: int | None) -> list[str]:
+    causes, titles, lines = diff.causes(), diff.titles, []
+    change_of = {id(change.record): change for change in diff.new_failures}
+    for cause in causes[:limit]:
+        heading = titles.plain(cause.clause) if cause.clause else cause.title
+        lines += [f"  {heading}: {count(len(cause.records), 'case')}", f"    {cause.symptom}"]
+        changes = [change_of[id(record)] for record in cause.records]
+        lines += _changes(changes, titles, "    ", limit and 1)
+        lines.append(f"    {repeat_command(diff.new.header, cause.smallest)}")
+    return lines + _rest(len(causes), limit, "  ", "more cause")
+
+
+def _reasons(diff: Diff, limit: int | None) -> list[str]:
+    groups, titles, lines = diff.unchecked_by_reason(), diff.titles, []
+    for reason, changes in groups[:limit]:
+        lines.append(f"  {reason} ({count(len(changes), 'case')})")
+        lines += _changes(changes, titles, "    ", limit and 1)
+    return lines + _rest(len(groups), limit, "  ", "more reason")
+
+
+def _changes(changes: list[Change], titles: ClauseTitles, indent: str, limit: int | None) -> list[str]:
+    lines = [
+        f"{indent}{change.record.case} on {change.record.device}: {titles.within(change.detail)}"
+        for change in changes[:limit]
+    ]
+    return lines + _rest(len(changes), limit, indent, "more case")
+
+
+def _rest(total: int, limit: int | None, indent: str, noun: str) -> list[str]:
+    return [f"{indent}and {count(total - limit, noun)} (--all lists them)"] if limit and total > limit else []

@@ -1,25 +1,33 @@
 """What changed between two runs."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
-from conformance.report.causes import Cause, group
-from conformance.report.output import percent, render
-from conformance.report.page import MAX_CAUSES, evidence_renderer
+from conformance.report.causes import Cause, Charge, group_charged
+from conformance.report.evidence import render_evidence
+from conformance.report.output import render
+from conformance.report.page import MAX_CAUSES
+from conformance.report.words import ClauseTitles, percent
 from conformance.runs.assessment import assess
+from conformance.runs.features import FEATURE_OF
+from conformance.runs.outcomes import word
+from conformance.runs.reasons import feature_of, reason_of
 from conformance.runs.records import Record
 from conformance.runs.results import BAD_OUTCOMES, JUDGED, RAISED, Run
-from conformance.text import first_line
 
 LOST_MARGIN = 0.1  # the rise in the used share of a bound that is worth a line
 MAX_ROWS = 500  # of each table on the page
 
 _BROKEN = (*BAD_OUTCOMES, "known")
+_SCOPE = ("level", "selection", "shards")  # the settings that choose a run's cases
 
 
 @dataclass
 class Change:
     record: Record  # the newer one, where there is one
     detail: str
+    broken_before: list[str] = field(default_factory=list)  # the clauses that it broke before as well
+    reason: str = ""  # why it is no longer checked, if the new run has a record of it
 
 
 @dataclass
@@ -55,8 +63,39 @@ class Diff:
             "Changed bits": self.changed_bits,
         }
 
+    @property
+    def titles(self) -> ClauseTitles:
+        return ClauseTitles(self.old.header.clauses | self.new.header.clauses)
+
     def causes(self) -> list[Cause]:
-        return group(self.new, (change.record for change in self.new_failures))
+        """Of the new failures, each under a clause that newly broke."""
+        charges = (
+            Charge(change.record, [c for c in change.record.clauses if c not in change.broken_before])
+            for change in self.new_failures
+        )
+        return group_charged(self.new, charges)
+
+    def unchecked_by_reason(self) -> list[tuple[str, list[Change]]]:
+        """The commonest reason first."""
+        unfinished = {case for case, _ in self.new.unfinished()}
+        recorded = {record.case for record in self.new.records}
+        groups: dict[str, list[Change]] = defaultdict(list)
+        for change in sorted(self.unchecked, key=lambda change: change.record.simplicity()):
+            if change.reason:
+                reason = change.reason
+            elif change.record.case in unfinished or not self.new.header.loaded:
+                reason = "the new run ended first"
+            elif change.record.case in recorded:
+                reason = f"no longer run on {change.record.device}"
+            else:
+                reason = self._why_absent()
+            groups[reason].append(change)
+        return sorted(groups.items(), key=lambda group: (-len(group[1]), group[0]))
+
+    def _why_absent(self) -> str:
+        old, new = _settings(self.old), _settings(self.new)
+        narrowed = [f"{name} {new[name]}" for name in _SCOPE if new[name] and new[name] != old[name]]
+        return "not in the new run" + (f", which has {' and '.join(narrowed)}" if narrowed else "")
 
     def settings(self) -> list[tuple[str, str, str]]:
         """What was run, and with which versions: (name, old, new) wherever the two differ."""
@@ -67,9 +106,15 @@ class Diff:
 
 def _settings(run: Run) -> dict[str, str]:
     header = run.header
-    devices = ", ".join(d.name + " (simulated)" * d.simulated for d in header.devices)
-    named = {"subject": header.subject, "level": header.level, "selection": header.selection}
-    return named | {"devices": devices} | header.versions
+    versions = dict(header.versions)
+    return {
+        "subject": header.subject,
+        "subject's version": versions.pop("subject", ""),
+        "level": header.level,
+        "selection": header.selection,
+        "shards": ", ".join(f"{number}/{total}" for number, total in header.shards),
+        "devices": ", ".join(device.name + " (simulated)" * device.simulated for device in header.devices),
+    } | versions
 
 
 def compare(old: Run, new: Run) -> Diff:
@@ -124,15 +169,16 @@ def _pairs(old: Run, new: Run) -> list[tuple[Record | None, Record | None]]:
 
 
 def _state(record: Record) -> str:
-    return record.outcome + (f" ({', '.join(record.clauses)})" if record.clauses else "")
+    return word(record.outcome) + (f", breaking {' and '.join(record.clauses)}" if record.clauses else "")
 
 
 def _compare_records(diff: Diff, before: Record, after: Record) -> None:
     where = f" on {before.device}" if before.device != after.device else ""
-    transition = Change(after, f"was {_state(before)}{where}, now {_state(after)}")
+    transition = Change(after, f"before{where}: {_state(before)}; now: {_state(after)}", before.clauses)
     if after.outcome in ("unsupported", "skipped"):
-        if before.outcome in JUDGED:
-            diff.unchecked.append(Change(after, f"{transition.detail}: {first_line(after.message)}"))
+        if before.outcome in JUDGED and (reason := reason_of(after)):
+            transition.reason = f"{feature_of(after).title}: {reason.text}"
+            diff.unchecked.append(transition)
         return
     died = after.outcome in ("error", "crash", "timeout") and before.outcome in ("fail", "known")
     newly_broken = before.outcome not in _BROKEN or set(after.clauses) - set(before.clauses)
@@ -143,7 +189,8 @@ def _compare_records(diff: Diff, before: Record, after: Record) -> None:
     finished = after.outcome == "pass" or (after.outcome in JUDGED and RAISED not in after.clauses)
     dropped = before.checked.keys() - after.checked.keys()
     if finished and dropped:
-        diff.unchecked.append(Change(after, f"no longer checks {', '.join(sorted(dropped))}"))
+        detail = f"no longer checks {', '.join(sorted(dropped))}"
+        diff.unchecked.append(Change(after, detail, reason=_why_fewer(dropped)))
     mended = set(before.clauses) - set(after.clauses) - dropped
     if before.outcome in _BROKEN:
         if finished and (mended or (after.outcome == "pass" and not dropped)):
@@ -154,9 +201,14 @@ def _compare_records(diff: Diff, before: Record, after: Record) -> None:
         diff.added += 1
 
 
+def _why_fewer(dropped: set[str]) -> str:
+    features = sorted({FEATURE_OF[clause].title if clause in FEATURE_OF else clause for clause in dropped})
+    return f"{', '.join(features)}: the case still runs, and checks fewer clauses"
+
+
 def _compare_passes(diff: Diff, before: Record, after: Record, where: str) -> None:
     if before.digest and after.digest and before.digest != after.digest:
-        diff.changed_bits.append(Change(after, f"was {before.digest[:8]}{where}, now {after.digest[:8]}"))
+        diff.changed_bits.append(Change(after, f"hash {before.digest[:8]}{where}, now {after.digest[:8]}"))
     rises = [
         (now - (before.checked[clause] or 0.0), now, clause)
         for clause, now in after.checked.items()
@@ -174,5 +226,8 @@ def render_diff(diff: Diff) -> str:
         diff=diff,
         max_causes=MAX_CAUSES,
         max_rows=MAX_ROWS,
-        evidence=evidence_renderer(diff.new),
+        header=diff.new.header,
+        titles=diff.titles,
+        simulated=diff.new.simulated_devices(),
+        evidence=render_evidence,
     )

@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 from dataclasses import dataclass
 
-from conformance.runs.records import WrongMap
+from conformance.runs.records import Record, WrongMap
 from conformance.runs.results import Run
 
 BINS = 40
@@ -29,7 +29,8 @@ class BoundUse:
     passes: int
     median: float
     largest: float
-    case: str  # the one that used most
+    case: str  # the smallest of those that used most
+    device: str
     bars: list[float]  # heights from 0 to 1
 
 
@@ -74,19 +75,20 @@ def _spans(noun: str, bands: set[int], step: int, size: int) -> str:
 
 def bound_uses(run: Run) -> list[BoundUse]:
     """One histogram per clause that has a bound, over the passing records; the tightest first."""
-    shares: dict[str, list[tuple[float, str]]] = defaultdict(list)
-    for record in run.records:
+    shares: dict[str, list[tuple[float, Record]]] = defaultdict(list)
+    for record in sorted(run.records, key=Record.simplicity, reverse=True):
         if record.outcome == "pass":
             for clause, share in record.checked.items():
                 if share is not None:
-                    shares[clause].append((max(share, 0.0), record.case))
+                    shares[clause].append((max(share, 0.0), record))
     uses = []
     for clause, values in shares.items():
-        values.sort()
+        values.sort(key=lambda value: value[0])
         counts = [0] * BINS
         for share, _ in values:
             counts[min(int(share * BINS), BINS - 1)] += 1
         # The root keeps one case near its bound visible beside a thousand that are far from it.
         bars = [max((n / max(counts)) ** 0.5, 0.12) if n else 0.0 for n in counts]
-        uses.append(BoundUse(clause, len(values), values[len(values) // 2][0], *values[-1], bars))
+        median, (largest, record) = values[len(values) // 2][0], values[-1]
+        uses.append(BoundUse(clause, len(values), median, largest, record.case, record.device, bars))
     return sorted(uses, key=lambda use: -use.largest)

@@ -3,6 +3,7 @@
 import base64
 import functools
 import hashlib
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,26 +13,13 @@ from markupsafe import Markup
 from conformance.contract import CLAUSES
 from conformance.errors import UsageError
 from conformance.files import open_regular, write_text
-from conformance.text import count, excerpt, first_line, inert
+from conformance.report import words
+from conformance.runs.assessment import explain_command, repeat_command
+from conformance.runs.outcomes import OUTCOMES, counted
+from conformance.text import count, excerpt, first_line
 
 _TEMPLATES = Path(__file__).with_name("templates")
-
-
-def percent(share: float) -> str:
-    if share > 10:
-        return "over 1,000%"
-    return "under 1%" if 0 < share < 0.005 else f"{share:.0%}"
-
-
-def prose(text: str) -> Markup:
-    """A clause's words, in which backticks mark code."""
-    parts = enumerate(excerpt(text).split("`"))
-    return Markup().join(Markup("<code>%s</code>") % part if index % 2 else part for index, part in parts)
-
-
-def whole(text: str) -> Markup:
-    """For a command, which is of no use once it is shortened."""
-    return Markup.escape(inert(text))
+_STYLES = ("base", "top", "tables", "evidence", "cases")
 
 
 def _finalize(value: Any) -> Any:
@@ -49,25 +37,32 @@ def environment() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    env.filters |= {function.__name__: function for function in (count, first_line, percent, prose, whole)}
+    filters = (count, first_line, words.case_id, words.percent, words.prose, words.sentence, words.unbroken)
+    env.filters |= {function.__name__: function for function in filters}
     env.filters["number"] = "{:,}".format
-    env.globals["contract"] = CLAUSES
+    functions = (counted, explain_command, repeat_command, words.link)
+    env.globals |= {function.__name__: function for function in functions}
+    env.globals |= {"contract": CLAUSES, "outcomes": OUTCOMES, "signs": words.SIGNS}
     return env
 
 
-def render(template: str, **values: Any) -> str:
+def render(template: str, scripts: Sequence[str] = ("evidence",), **values: Any) -> str:
     """A whole page. Its content security policy admits our one script, by hash, and no request at all."""
-    script = (_TEMPLATES / "cases.js").read_text(encoding="utf-8")
+    script = _joined(f"scripts/{name}.js" for name in scripts)
     return (
         environment()
         .get_template(template)
         .render(
-            style=Markup((_TEMPLATES / "style.css").read_text(encoding="utf-8")),
+            style=Markup(_joined(f"styles/{name}.css" for name in _STYLES)),
             script=Markup(script),
             script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
             **values,
         )
     )
+
+
+def _joined(names: Iterable[str]) -> str:
+    return "\n".join((_TEMPLATES / name).read_text(encoding="utf-8") for name in names)
 
 
 def write_page(command: str, page: str, path: Path) -> Path:

@@ -108,20 +108,11 @@ def assess(run: Run) -> Assessment:
 
 def repeat_command(header: Header, record: Record) -> str:
     """The shell command that runs the case again on its device, without replacing the run's report."""
-    return f"{repeat_start(header)} {shlex.quote(record.case)} {repeat_options(header, record)}"
-
-
-def repeat_start(header: Header) -> str:
-    """The part of `repeat_command` before the case's id."""
-    return shlex.join(["conformance", "run", header.subject, "--case"])
-
-
-def repeat_options(header: Header, record: Record) -> str:
-    """The part of `repeat_command` after the case's id."""
     words = _surroundings(header, record)
     if header.required and record.outcome == "fail" and RAISED in record.clauses:
         words += ["--require", ",".join(header.required)]
-    return shlex.join([*words, "--out", "reports/repeat"])
+    start = ["conformance", "run", header.subject, "--case", record.case]
+    return shlex.join([*start, *words, "--out", "reports/repeat"])
 
 
 def explain_command(header: Header, record: Record) -> str:

@@ -1,11 +1,13 @@
 """The grouping, the figures and JUnit, without a browser."""
 
 import json
+import re
 import shlex
 from xml.etree import ElementTree
 
 import pytest
 
+from conformance.layers.options import OPTIONS
 from conformance.report import write_reports
 from conformance.report.causes import group
 from conformance.report.figures import bound_uses, map_figure
@@ -24,12 +26,12 @@ def test_one_bug_is_one_cause_across_layers_and_devices():
     causes = group(mixed_run())
     assert [(c.clause, len(c.records), c.known) for c in causes] == [
         ("GRAD-1", 24, False),
-        ("OUT-1", 8, False),
+        ("VAL-1", 8, False),
         ("", 1, False),
         ("MG-1", 1, True),
     ]
     assert causes[0].smallest.size == min(record.size for record in causes[0].records)
-    assert "frozen-weight" in causes[0].shared_options
+    assert ("Frozen tensors", "every weight is frozen") in causes[0].shared_settings
     assert causes[-1].reasons == ["Delayed gradients overwrite"]
 
 
@@ -69,7 +71,7 @@ def test_a_damaged_map_is_left_out(wrong):
 def test_bounds_count_passes_only():
     run = make_run([passing("A", used=0.1), passing("B", used=1.0), failing("C", used=7.0)])
     assert [(use.clause, use.passes, use.largest, use.case) for use in bound_uses(run)] == [
-        ("OUT-1", 2, 1.0, "B"),
+        ("VAL-1", 2, 1.0, "B"),
         ("MG-1", 2, 0.5, "B"),
     ]
 
@@ -132,7 +134,10 @@ def test_tensors_that_go_wrong_alike_are_one_cause():
     for record in records:
         record.findings[0].pattern = "overwritten instead of added"
     (cause,) = group(make_run(records))
-    assert cause.shared_options == ["delay-*", "fused"]
+    assert cause.shared_settings == [
+        (OPTIONS["delay"].title, "end (1 case), each (1 case)"),
+        (OPTIONS["fused"].title, OPTIONS["fused"].about),
+    ]
 
 
 def test_a_long_command_is_not_shortened(tmp_path):
@@ -141,4 +146,4 @@ def test_a_long_command_is_not_shortened(tmp_path):
     command = repeat_command(run.header, run.records[0])
     (failure,) = junit(run, tmp_path).iter("failure")
     assert failure.text.endswith(command)
-    assert command in (tmp_path / "index.html").read_text(encoding="utf-8")
+    assert command in re.sub("</?span>", "", (tmp_path / "index.html").read_text(encoding="utf-8"))
