@@ -11,7 +11,8 @@ import refimpl
 from conformance.layers.description import Layer
 from conformance.layers.operation import Operation
 from conformance.layers.registry import DESCRIPTIONS
-from conformance.live.foreign import foreign_of, implied_arguments
+from conformance.live import megatron
+from conformance.live.foreign import foreign_of
 from conformance.live.observation import Sharding, UnsupportedLayer
 from conformance.live.recognition import describe, kind_of
 from conformance.live.tensor_parallel import sharding_of
@@ -47,7 +48,9 @@ def arguments_of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
         else ["is_first_microbatch", "fp8_output", "fp8_grad"]
     )
     others = {} if foreign else kwargs | dict(zip(later, args[len(names) :], strict=False))
-    return Arguments(spec, inputs, implied_arguments(module) | others, {}, passed, sharding_of(module, spec))
+    return Arguments(
+        spec, inputs, megatron.implied_arguments(module) | others, {}, passed, sharding_of(module, spec)
+    )
 
 
 def _of_operation(
@@ -56,6 +59,8 @@ def _of_operation(
     reference = getattr(refimpl, kind_of(module))
     names = list(inspect.signature(reference if kind.function else reference.forward).parameters)
     named = dict(zip(names if kind.function else names[1:], args, strict=False)) | kwargs
+    if megatron.is_attention(module):
+        named = megatron.attention_arguments(module, args, kwargs)
     try:
         spec, tensors = kind.read_call(module, named)
     except ValueError as error:

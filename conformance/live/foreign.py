@@ -161,19 +161,6 @@ def foreign_of(module: nn.Module) -> Foreign | None:
     return None
 
 
-def implied_arguments(module: Any) -> dict[str, Any]:
-    """What Megatron's subclasses of Transformer Engine's layers hand to their base, and no hook sees."""
-    if not hasattr(module, "disable_parameter_transpose_cache"):
-        return {}
-    if getattr(module, "te_quant_params", None) is not None:
-        raise UnsupportedLayer("it chooses its own FP8 recipe")
-    return {
-        "is_first_microbatch": None
-        if module.disable_parameter_transpose_cache
-        else module.is_first_microbatch
-    }
-
-
 def has_own_formula(cls: type) -> bool:
     """In `transformers`, a subclass of torch's layers may normalize another axis, or return a routing."""
     return package_of(cls) == "transformers" and "forward" in vars(cls)

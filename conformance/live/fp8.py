@@ -18,7 +18,9 @@ _NAMES = {recipe.class_name: name for name, recipe in RECIPES.items()}
 def setting_of(module: Any) -> Fp8Setting:
     """For the call that has just returned, while its region is still open. Raises `UnsupportedLayer`."""
     recipe = _recipe_of(module)
-    kind, form = type(recipe).__name__, getattr(getattr(recipe, "fp8_format", None), "name", None)
+    classes = [cls.__name__ for cls in type(recipe).__mro__]  # Megatron has a subclass of DelayedScaling
+    kind = next((name for name in classes if name in _NAMES), classes[0])
+    form = getattr(getattr(recipe, "fp8_format", None), "name", None)
     if recipe is None:
         raise UnsupportedLayer("it ran in FP8, with a recipe that cannot be seen")
     if kind not in _NAMES or form not in ("E4M3", "HYBRID"):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from conformance.engine.drive.primitives import AsModule
 from conformance.layers.description import Layer
 from conformance.layers.registry import DESCRIPTIONS, LAYERS
-from conformance.live.foreign import foreign_of, has_own_formula
+from conformance.live.foreign import foreign_of, has_own_formula, package_of
 from conformance.live.observation import UnsupportedLayer
 from conformance.live.stored import is_stored
 
@@ -43,7 +43,9 @@ def kind_of(module: nn.Module) -> Any:
     if foreign := foreign_of(module):
         return foreign.kind.__name__
     classes = takewhile(lambda cls: not has_own_formula(cls), type(module).__mro__)
-    return next((cls.__name__ for cls in classes if cls.__name__ in LAYERS), None)
+    # Megatron's own TransformerLayer and DotProductAttention share only the name.
+    names = [cls.__name__ for cls in classes if package_of(cls) != "megatron"]
+    return next((name for name in names if name in LAYERS), None)
 
 
 def declared_roundings(module: nn.Module) -> set[str]:

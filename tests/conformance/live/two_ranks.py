@@ -50,9 +50,9 @@ class Model(nn.Module):
 
 
 def train(model, layers=refimpl, recipe=None):
-    """Two steps. Returns every gradient."""
+    """Returns every gradient. A second step has the FP8 scales that the first has left."""
     model.zero_grad()
-    for step in range(2):
+    for step in range(1 if recipe is None else 2):
         torch.manual_seed(step)
         x = torch.randn(32, 2, WIDTH).to(model.dtype)
         x = (x.chunk(2)[dist.get_rank()] if model.sequence else x).requires_grad_()
@@ -101,9 +101,9 @@ def scenes_with_trouble(folder):
         return lines
 
     with mock.patch.object(tensor_parallel, "all_reduce", tensor_parallel.identity):
-        yield "no sum", unchanged(Model(refimpl, False), steps=[1], out=folder / "no sum")
+        yield "no sum", unchanged(Model(refimpl, False), out=folder / "no sum")
     with mock.patch.object(tensor_parallel, "reduce_scatter", lambda x, g: 2 * x.chunk(2)[second]):
-        yield "no scatter", unchanged(Model(refimpl, True), steps=[1], out=folder / "no scatter")
+        yield "no scatter", unchanged(Model(refimpl, True), out=folder / "no scatter")
 
     model = Model(refimpl, True)
     if second:
@@ -116,7 +116,7 @@ def scenes_with_trouble(folder):
     with mock.patch.object(links, "PATIENCE", timedelta(seconds=1)):
         yield "other layers", unchanged(model, layers="proj" if second else "mlp")
         yield "one rank alone", unchanged(model, layers="mlp", steps=[] if second else None)
-    yield "together again", unchanged(model, layers="mlp", steps=[1])
+    yield "together again", unchanged(model, layers="mlp")
 
 
 if __name__ == "__main__":
