@@ -13,6 +13,7 @@ from conformance.errors import UsageError
 from conformance.runner.planning import share
 from conformance.runner.selection import admits, select
 from conformance.runs import expectations
+from conformance.runs.outcomes import word
 from conformance.runs.records import Record
 from conformance.runs.results import BAD_OUTCOMES
 
@@ -58,7 +59,7 @@ def contract_tests(
         if rest.outcome in BAD_OUTCOMES:
             lacks = " and ".join(found.lacks)
             pytest.fail(f"unsupported, and without {lacks} it fails\n{_complaint(rest)}", pytrace=False)
-        record.message += f"; the rest ran as {rest.case}: {rest.outcome}"
+        record.message += f"; the rest ran as {rest.case}: {word(rest.outcome)}"
 
     @pytest.mark.parametrize("case", cases, ids=lambda case: case.id)
     def test_contract(case: Case, record_property: Callable[[str, object], None]) -> None:
@@ -99,7 +100,7 @@ def _runner(source: str | os.PathLike[str] | ModuleType, named: str | None) -> C
 def _report(record: Record, known: Sequence[expectations.Entry], strict: bool) -> None:
     __tracebackhide__ = True
     if record.outcome == "skipped" or (record.outcome == "unsupported" and not strict):
-        pytest.skip(f"{record.outcome}: {record.message}")
+        pytest.skip(f"{word(record.outcome)}: {record.message}")
     if record.outcome == "known":
         pytest.xfail("; ".join(entry.reason for entry in known if entry.name in record.expected))
     if record.outcome != "pass":
@@ -107,7 +108,7 @@ def _report(record: Record, known: Sequence[expectations.Entry], strict: bool) -
 
 
 def _complaint(record: Record) -> str:
-    lines = [f"{record.case}: {record.outcome} on {record.device}"]
+    lines = [f"{record.case}: {word(record.outcome)} on {record.device}"]
     for finding in record.findings[:MAX_FINDINGS]:
         pattern = f" ({finding.pattern})" if finding.pattern else ""
         lines.append(f"  {finding.clause}, step {finding.step}, {finding.tensor}: {finding.message}{pattern}")

@@ -44,10 +44,11 @@ def say(*lines: str) -> None:
 
 
 def wrapped(text: str, indent: int = 0, hang: int = 2) -> str:
-    """Prose, broken at spaces to fit the terminal. Ids and paths stay whole."""
+    """Prose, broken at spaces to fit the terminal. Ids and paths stay whole, and in a log so do lines."""
+    columns = shutil.get_terminal_size(fallback=(0, 0)).columns
     lines = textwrap.fill(
         inert(text),
-        min(shutil.get_terminal_size().columns, _WIDEST),
+        min(columns, _WIDEST) if columns else sys.maxsize,
         initial_indent=" " * indent,
         subsequent_indent=" " * (indent + hang),
         break_long_words=False,

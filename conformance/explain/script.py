@@ -19,6 +19,7 @@ from conformance.engine.inputs.data import Data
 from conformance.explain.demands import demand
 from conformance.explain.inspection import Inspection
 from conformance.explain.shrink import action_at
+from conformance.runs.outcomes import word
 from conformance.runs.records import Record, Target
 from conformance.subjects import BUILT_IN, Subject
 
@@ -199,7 +200,7 @@ def _main(subject: Subject) -> list[str]:
 
 def _heading(record: Record) -> str:
     """Only the suite's own words go here. A subject's text could end the docstring."""
-    summary = f"Its outcome is {record.outcome}, at a step that is not known."
+    summary = f"It {word(record.outcome)}, at a step that is not known."
     if record.findings:
         first = record.findings[0]
         step = f"step {first.step} ({action_at(record, first.step)[1]})"

@@ -11,6 +11,7 @@ from conformance.runner.hosts import Host
 from conformance.runner.selection import admits
 from conformance.runner.settings import Settings
 from conformance.runs import expectations, results
+from conformance.runs.outcomes import word
 from conformance.runs.records import Record
 from conformance.runs.results import RAISED, DeviceInfo, Run
 
@@ -64,7 +65,7 @@ class Recorder:
             return
         self.fatal_trials.add(record.case)
         if record.case in self._planned() or not admits(self._settings.keyword, self._case(record.case)):
-            self._listener.warn(f"a worker was lost in a trial of {record.case} ({record.outcome})")
+            self._listener.warn(f"a worker was lost in a trial of {record.case} ({word(record.outcome)})")
         else:
             self._extend_plan([(record.case, record.device)])
             self.add(record)

@@ -53,7 +53,7 @@ def test_each_outcome_in_a_users_own_run(tmp_path):
         for case in ElementTree.parse(tmp_path / "junit.xml").iter("testcase")
     }
     assert outcomes["test_right[Linear:rows-7:out-9]"] == []
-    assert "RMSNorm:rows-7:width-9: fail on cpu" in outcomes["test_wrong[RMSNorm:rows-7:width-9]"][0]
+    assert "RMSNorm:rows-7:width-9: failed on cpu" in outcomes["test_wrong[RMSNorm:rows-7:width-9]"][0]
     assert "pytest.skip unsupported" in outcomes["test_absent[LayerNorm:rows-7:width-9]"][0]
     assert outcomes["test_required[LayerNorm:rows-7:width-9]"][0].startswith("failure")
     assert outcomes["test_known[RMSNorm:rows-7:width-9]"] == ["skipped pytest.xfail doubled"]

@@ -26,7 +26,9 @@ def case_options(cases):
 
 
 def environment(**extra):
-    inherited = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    inherited = {
+        name: value for name, value in os.environ.items() if name not in ("CUDA_VISIBLE_DEVICES", "COLUMNS")
+    }
     return inherited | {"PYTHONPATH": str(ROOT)} | extra
 
 

@@ -44,7 +44,7 @@ def test_each_disaster_costs_one_case(ordeal):
     expected = {(case, SICK): outcome.get(act, "crash") for case, act in SCRIPT.items()}
     assert ended.outcomes == expected | {(case, WELL): "pass" for case in SCRIPT}
     assert (ended.status, ended.err) == (1, "")
-    assert f"conformance run subject.json --case Linear:seed-2 --devices {SICK}" in ended.out
+    assert f"conformance explain Linear:seed-2 subject.json --devices {SICK}" in ended.out
 
 
 def test_a_death_is_explained(ordeal):
