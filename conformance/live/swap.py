@@ -16,17 +16,27 @@ from torch import Tensor, nn
 import refimpl
 from conformance.engine.drive.construction import build
 from conformance.engine.signals import Unsupported
+from conformance.layers.kinds.composite.base import Composite
 from conformance.live.foreign import foreign_of
 from conformance.live.observation import UnsupportedLayer
 from conformance.live.recognition import TORCH_LAYERS, describe, kind_of, select
 from conformance.live.stored import is_stored
-from conformance.live.tensor_parallel import sharding_of
 from refimpl.norm import normalize
 from refimpl.precision import widen
 from refimpl.recording import Note
 
 _ORIGINAL = "_before_the_reference"
 _MODULE_STATE = frozenset(vars(nn.Module()))
+# A description is of one rank's shard alone. These tie the layer to the other ranks and to its wrapper.
+_SURROUNDINGS = {
+    "tp_group",
+    "tp_size",
+    "parallel_mode",
+    "set_parallel_mode",
+    "sequence_parallel",
+    "get_rng_state_tracker",
+    "wgrad_accumulation_and_reduce_hooks",
+}
 
 
 class _Before(NamedTuple):
@@ -112,10 +122,8 @@ def from_reference(model: nn.Module) -> list[str]:
 
 def _become_reference(module: Any) -> None:
     spec = describe(module)
-    if sharding_of(module, spec) or (
-        getattr(module, "tp_size", 1) > 1 and getattr(module, "parallel_mode", None)
-    ):
-        raise UnsupportedLayer("it is tensor-parallel")
+    if isinstance(spec, Composite) and getattr(module, "tp_size", 1) > 1:
+        raise UnsupportedLayer("it is a tensor-parallel block")
     if any(map(is_stored, module.parameters())):
         raise UnsupportedLayer("its weights are stored in FP8")
     base = _implementation(module)
@@ -133,8 +141,8 @@ def _become_reference(module: Any) -> None:
             del attributes[key]
         elif isinstance(value, Tensor) and value.is_meta and key in before:  # the stand-in for no bias
             attributes[key] = before[key]
-    shared = _MODULE_STATE | {"wgrad_accumulation_and_reduce_hooks"}
-    attributes |= {key: value for key, value in before.items() if key in shared}
+    shared = _MODULE_STATE | _SURROUNDINGS
+    attributes |= {key: getattr(module, key) for key in shared if hasattr(module, key)}
     replaced = frozenset(vars(twin)) - shared
     _become(
         module,

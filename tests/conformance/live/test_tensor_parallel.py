@@ -44,7 +44,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ranks(folder):
-    return run_ranks(folder, "refimpl+", "trouble")
+    return run_ranks(folder, "refimpl+", "swapped", "trouble")
 
 
 def scene(ranks, name):
@@ -53,6 +53,10 @@ def scene(ranks, name):
 
 def test_the_reference_is_rounding_on_each_rank(ranks):
     assert_sound(ranks, "refimpl+")
+
+
+def test_a_swapped_layer_keeps_its_group(ranks):
+    assert [set(found["swapped"]) for found in ranks] == [{True}, {True}]
 
 
 @pytest.mark.soak

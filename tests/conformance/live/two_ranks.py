@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 import conformance
+import fastimpl
 import refimpl
 from conformance import subjects
 from conformance.live import links, watcher
@@ -119,6 +120,13 @@ def scenes_with_trouble(folder):
     yield "together again", unchanged(model, layers="mlp")
 
 
+def swapped(sequence):
+    """Whether each gradient of the kernels' model, once swapped, has the bits of the reference's."""
+    model = Model(fastimpl, sequence)
+    assert len(conformance.to_reference(model)) == 5
+    return list(map(torch.equal, train(model), train(Model(refimpl, sequence))))
+
+
 if __name__ == "__main__":
     rank, folder, *names = sys.argv[1:]
     torch.set_num_threads(1)
@@ -126,7 +134,9 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", f"file://{folder}/store", timedelta(minutes=5), 2, int(rank))
     found = {}
     for name in names:
-        if name == "trouble":
+        if name == "swapped":
+            found[name] = swapped(False) + swapped(True)
+        elif name == "trouble":
             found[name] = dict(scenes_with_trouble(Path(folder)))
         else:
             subject = subjects.load(name.removesuffix("+"))
