@@ -54,31 +54,24 @@ def public_arguments(function):
     return {parameter.name: parameter.default for parameter in parameters if parameter.name != "self"}
 
 
-def survey(ids, case_by_case=False):
-    """It needs a process of its own, since the measurement begins with the subject's import.
-
-    Reading the measurement takes longer than most cases, so `useful` is filled only with `case_by_case`.
-    """
+def survey(ids):
+    """It needs a process of its own, since the measurement begins with the subject's import."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch).resolve() / "measured_refimpl"
         shutil.copytree(Path(refimpl.__file__).parent, folder, ignore=shutil.ignore_patterns("__pycache__"))
         os.environ[FOLDER_VARIABLE] = str(folder)
         subject, measured = subjects.load(SUBJECT), importlib.import_module(SUBJECT)
         found, arcs = Survey(), set()
-        ordered = sorted(map(cases.parse, ids), key=lambda case: case.world_size)
-        last_of_each_world = {case.world_size: case for case in ordered}.values()
-        for case in ordered:
+        for case in sorted(map(cases.parse, ids), key=lambda case: case.world_size):
             record, before = run_case(case, subject, Device("cpu")), len(arcs) + len(found.arguments)
             if record.outcome != "pass":
                 found.not_passed += [] if record.outcome == "skipped" else [case.id]
-            if not case_by_case and case not in last_of_each_world:
-                continue
             for new_arcs, arguments in (
                 POOL.run(case.world_size, measured.seen) if case.ranks else [measured.seen()]
             ):
                 arcs |= new_arcs
                 found.arguments |= arguments
-            if case_by_case and len(arcs) + len(found.arguments) > before:
+            if len(arcs) + len(found.arguments) > before:
                 found.useful.append(case.id)
         POOL.close()
         measured.measurement.stop()
@@ -109,5 +102,4 @@ def _refusals(source):
 
 
 if __name__ == "__main__":
-    useful = survey([case.id for case in cases.plan("standard")], case_by_case=True).useful
-    COVERING.write_text("".join(f"{one}\n" for one in useful))
+    COVERING.write_text("".join(f"{one}\n" for one in survey([c.id for c in cases.plan("standard")]).useful))
