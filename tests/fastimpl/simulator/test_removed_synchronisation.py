@@ -27,9 +27,11 @@ SYNCHRONISES = re.compile(
     r"(bar|barrier|fence|membar)\.|mbarrier\.t\w+_wait|wgmma\.fence|.*\.wait_(group|all)"
 )
 
-# Patterns for the sites whose removal cannot be seen. docs/internals/simulator.md gives the reasons.
+# Patterns for the sites whose removal cannot be seen.
 UNSEEN = (
+    # A limit of the checks: the fence after mbarrier.init, which a witness omits too.
     r"^fence\.proxy\.async\S* at [^<]*< pipeline\.cuh: fence_for_async_proxy",
+    # A limit of the checks: one lane's wait for its TMA stores counts for the whole warp.
     r"^bar\.warp\.sync .* // Only the lane that issued the stores",
     # In these the lanes have made no access of their own that another lane's arrival could overtake.
     r"^bar\.warp\.sync .*: (if \(step > 0\) )?release\(previous\)",
@@ -37,12 +39,18 @@ UNSEEN = (
     r"^bar\.warp\.sync .* wgmma\.cu: pipeline\.fill\(",
 )
 UNSEEN_IN_HOPPER_ATTENTION = (
+    # As in the GEMMs.
     r"^bar\.warp\.sync .*(arrive_as_warp|\bfill\(|staging\.write\()",
+    # None of the registers was written since the previous product's fence.
     r"^wgmma\.fence.*(_product\((dweights|dk),|start_values\(\);|_product\(scores, [qk],.*false)",
+    # After mbarrier.init; or the test does not reuse the queries' buffer before another fence.
     r"^fence\.proxy\.async.*(proxy\(\); < \w+\.cu: run_block\(|more = begin_tile)",
+    # These only keep instructions in order for ptxas, or are implied by another ring's wait.
     r"^mbarrier.*(hold_back|ring_\.reserve\(\)\]; < wgmma_d|wgmma_dq\.cu: v_ring\.load)",
+    # The last wait for a turn only leaves the named barrier complete.
     r"^bar\.sync .*turns_?\.end\(\)",
 )
+# A limit of the checks: one lane writes a log-sum-exp in global memory that the others only read.
 UNSEEN_IN_ATTENTION = (r"^bar\.warp\.sync at statistics\.cu",)
 
 
