@@ -1,5 +1,6 @@
 """What shadow mode found, layer by layer."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -111,10 +112,18 @@ class ShadowReport:
         lines = lines or ["The model has no supported layer."]
         if self.skipped:
             lines.append("Not judged, though they have parameters (`twins` can judge any module):")
-            lines += [f"  {kind}: {', '.join(some)}" for kind, some in _by_value(self.skipped).items()]
+            lines += [f"  {kind}: {_listed(some)}" for kind, some in _by_value(self.skipped).items()]
         if self.first:
             lines.append(f"First: {self.first}")
         return "\n".join(lines + [f"Warning: {message}" for message in self.warnings])
+
+
+def _listed(names: list[str]) -> str:
+    """Many names that differ only in a block's number become one pattern."""
+    groups = _by_value({name: re.sub(r"\b\d+\b", "*", name) for name in names})
+    return ", ".join(
+        f"{pattern} ({len(some)})" if len(some) > 3 else ", ".join(some) for pattern, some in groups.items()
+    )
 
 
 def _by_value(described: dict[str, str]) -> dict[str, list[str]]:

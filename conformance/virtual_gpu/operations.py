@@ -97,6 +97,11 @@ def modes() -> Iterator[None]:
         torch._C._set_only_lift_cpu_tensors(lifted)
 
 
+def resumed() -> contextlib.AbstractContextManager[None]:
+    """For a user's code that is run after every dispatch mode was lifted."""
+    return modes() if pretending() else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def bypassed() -> Iterator[None]:
     """For our own arithmetic on CPU tensors, which the pretence would only slow down."""

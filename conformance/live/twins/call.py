@@ -1,5 +1,6 @@
 """Follows each call of a module that has a twin, through forward and backward."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -17,6 +18,7 @@ from conformance.live.session import BaseWatcher, Session
 from conformance.live.twins.choice import Twin
 from conformance.live.twins.judge import TwinObservation, judge
 from conformance.live.twins.replica import PLAIN, FrozenCall
+from conformance.virtual_gpu.operations import resumed
 
 
 class TwinWatcher(BaseWatcher):
@@ -30,6 +32,13 @@ class TwinWatcher(BaseWatcher):
         module = self.module
         cleanup.enter_context(module.register_forward_pre_hook(self.guarded(self._before), with_kwargs=True))
         cleanup.enter_context(module.register_forward_hook(self.guarded(self._after), prepend=True))
+
+    def guarded(self, function: Callable[..., Any], call: Any = None, *first: Any) -> Any:
+        def on_its_device(*args: Any) -> Any:
+            with resumed():  # under `conformance simulate`, a twin's tensors must be where the module's are
+                return function(*args)
+
+        return super().guarded(on_its_device, call, *first)
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._current = None

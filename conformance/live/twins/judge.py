@@ -21,6 +21,7 @@ from conformance.engine.drive.settings import apart_from_subject
 from conformance.live.observation import Judgement, UnsupportedLayer
 from conformance.live.twins.replica import PLAIN, FrozenCall
 from conformance.runs.records import Finding
+from conformance.virtual_gpu.operations import resumed
 
 BYTES_PER_ELEMENT = 350  # of the inputs, parameters and results, as measured for `conformance.check`
 
@@ -59,7 +60,7 @@ def judge(observation: TwinObservation, memory: int) -> Judgement:
     needed = BYTES_PER_ELEMENT * sum(one.numel() for one in tensors if isinstance(one, Tensor))
     if needed > memory:
         raise UnsupportedLayer(f"its twin would need about {needed / 2**30:.3g} GiB, which is over `memory`")
-    with apart_from_subject(), caller_undisturbed():
+    with apart_from_subject(), resumed(), caller_undisturbed():
         return contextvars.Context().run(_Comparison(observation).run)
 
 

@@ -1,6 +1,7 @@
 """Shadow mode on modules that have no description: it names them, or judges them against a twin."""
 
 import copy
+from collections import OrderedDict
 from contextlib import nullcontext
 from functools import partial
 
@@ -87,6 +88,13 @@ def test_what_the_caller_left_out_is_named_but_not_logged(caplog):
     assert (report.skipped, caplog.messages) == ({"1": "Linear"}, [])
 
 
+def test_a_module_of_every_block_is_listed_once():
+    model = nn.Sequential(nn.Linear(32, 32), *(nn.Sequential(OrderedDict(act=nn.PReLU())) for _ in range(12)))
+    with shadow(model) as report:
+        step(model)
+    assert (len(report.skipped), str(report).splitlines()[-1]) == (12, "  PReLU: *.act (12)")
+
+
 def test_a_supported_layer_without_a_verdict_is_logged(caplog):
     model = nn.ModuleList([nn.Linear(32, 32), nn.Linear(32, 32).double()])
     with shadow(model):
@@ -135,6 +143,18 @@ def test_hugging_faces_experts_and_router_are_judged_sharply():
     assert report.ok, report
     assert {"gate.weight.grad", "experts.down_proj.grad"} <= resolution.keys()
     assert max(resolution.values()) < 1e-4
+
+
+def test_a_twin_runs_on_the_simulated_gpu():
+    def twin(module, x):
+        return plain(module, x) + torch.zeros(32, device=x.device)
+
+    with conformance.simulate():
+        model = nn.Sequential(Fused(), Fused("x.grad")).cuda()
+        with warns("layer 1 diverges"), shadow(model, twins={Fused: twin}) as report:
+            model(torch.randn(16, 32, device="cuda")).square().sum().backward()
+    assert [layer.verdict for layer in report.layers.values()] == ["rounding", "bug"], report
+    assert "alpha.grad" in report.layers["0"].resolution
 
 
 def test_a_twin_of_another_shape_is_a_divergence():
