@@ -107,7 +107,7 @@ _CLAUSES = [
     Clause("MG-12", "No rows is a gradient of zero", BITWISE,
            "For an empty input or an expert without rows, accumulating leaves `main_grad` as it was, "
            "overwriting zeroes it, and `.grad` gets zeros and not None."),
-    Clause("DDP-2", "Gradient hooks fire, and find the books in order", STATE,
+    Clause("DDP-2", "Gradient hooks fire, after `main_grad` is written", STATE,
            "Gradients reach `.grad` through autograd, so the hooks of a data-parallel wrapper fire. By then "
            "the flag is set and `main_grad` is written."),
 
@@ -149,7 +149,7 @@ _CLAUSES = [
            "where the subject shows `fp8_meta`."),
     Clause("FP-6", "Delayed scales follow the history", VALUE,
            "An update sets the scale to `fp8_max * 2^-margin / amax`, and keeps it where amax is zero or not "
-           "finite. Forward scales move as the outermost region exits with gradients on, and backward "
+           "finite. Forward scales move as the outermost `autocast` exits with gradients on, and backward "
            "scales after its backward. Checked where the subject shows `fp8_meta`."),
     Clause("FP-12", "FP8 GEMMs multiply the right quantized operands", VALUE,
            "Output, input gradient and weight gradient match the reference on the operands as the recipe "
@@ -282,7 +282,7 @@ _CLAUSES = [
     Clause("TP-5", "Ranks that share FP8 data share its scale", ("state", "bitwise"),
            "Delayed scaling takes the largest amax in `amax_reduction_group`. Under `sequence_parallel`, a "
            "gathered tensor has one scale with any recipe, though `reduce_amax=False` may be refused."),
-    Clause("CP-1", "Attention over shared sequences gives one rank's results", VALUE,
+    Clause("CP-1", "Context-parallel attention gives one rank's results", VALUE,
            "Of n ranks, rank r has chunks r and 2n - 1 - r of each padded sequence, and those rows of a "
            "bias. Together their outputs and gradients are one rank's, by `p2p` with its sends batched or "
            "not, `all_gather` or `a2a`. Partial results may be rounded to the activation dtype. A sink's "
