@@ -9,7 +9,7 @@ import triton.language as tl
 
 
 @triton.jit
-def scale_kernel(out, x, factor, size, BLOCK: tl.constexpr):
+def scale_kernel(out, x, factor, size, BLOCK: tl.constexpr):  # noqa: ANN001, ANN201
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = offsets < size
     values = tl.load(x + offsets, mask=inside)
