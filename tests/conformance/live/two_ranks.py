@@ -34,7 +34,7 @@ class Model(nn.Module):
         )
         self.proj = layers.Linear(2 * WIDTH, WIDTH, parallel_mode="row", **options)
         self.mlp = layers.LayerNormMLP(
-            WIDTH, 2 * WIDTH, activation="swiglu", set_parallel_mode=True, **options
+            WIDTH, 4 * WIDTH, activation="swiglu", set_parallel_mode=True, **options
         )
         self.head = layers.Linear(WIDTH, 2 * WIDTH, parallel_mode="column", **options)
         self.experts = layers.GroupedLinear(2, 2 * WIDTH, WIDTH, bias=False, parallel_mode="row", **options)
@@ -85,7 +85,7 @@ def sound_scenes(layers, full):
     yield "sequence", shadowed(Model(layers, True, **fused), layers)[0]
     if full:
         yield "fp32", shadowed(Model(layers, True, torch.float32), layers)[0]
-        yield "in chunks", shadowed(Model(layers, True), layers, memory=3_000_000)[0]
+        yield "in chunks", shadowed(Model(layers, True), layers, memory=3_100_000)[0]
         for recipe in (layers.DelayedScaling, layers.Float8CurrentScaling, layers.MXFP8BlockScaling):
             with layers.quantized_model_init(recipe is layers.MXFP8BlockScaling, recipe()):
                 model = Model(layers, True)
