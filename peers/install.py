@@ -41,7 +41,8 @@ def install(requirements: Path, folder: Path) -> None:
         if "--no-binary" in wanted:
             pip(requirements, "download", "--dest", scratch)
             (archive,) = Path(scratch).glob("*.tar.gz")
-            shutil.unpack_archive(archive, scratch, filter="data")
+            # Not shutil, whose safe filter came after the Python 3.11.2 of Debian 12.
+            subprocess.run(["tar", "--no-same-owner", "-xzf", archive, "-C", scratch], check=True)
             Path(scratch, archive.name.removesuffix(".tar.gz")).rename(staged)
         else:
             pip(requirements, "install", "--target", staged)
