@@ -12,6 +12,7 @@ from conformance.runner.selection import admits
 from conformance.runner.settings import Settings
 from conformance.runs import expectations, results
 from conformance.runs.outcomes import word
+from conformance.runs.reasons import refusal
 from conformance.runs.records import Record
 from conformance.runs.results import RAISED, DeviceInfo, Run
 
@@ -111,7 +112,7 @@ class Recorder:
         record.checked = {}
         if missed:
             record.outcome, record.clauses = "fail", [RAISED]
-            record.message = f"{results.REQUIRED} {', '.join(missed)}: {record.message}"
+            record.message = f"{results.REQUIRED} {', '.join(missed)}: {refusal(record.message).text}"
 
     def take_over(self, earlier: Run) -> None:
         old, new = earlier.header, self._run.header

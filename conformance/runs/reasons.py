@@ -49,7 +49,7 @@ def reason_of(record: Record) -> Reason | None:
     """Why the record checked nothing, or less than its case asks. None if nothing was left out."""
     message = first_line(record.message, 200) or "no reason given"
     if record.outcome == "unsupported":
-        return _refusal(message)
+        return refusal(message)
     if record.outcome == "skipped":
         return _obstacle(message, record.simulated)
     return Reason("part", message) if record.outcome == "pass" and record.message else None
@@ -63,7 +63,8 @@ _MISSING = {
 }
 
 
-def _refusal(message: str) -> Reason:
+def refusal(message: str) -> Reason:
+    """The message of an unsupported case, in a user's words."""
     if found := re.fullmatch(r"the case is only for subjects that claim (\w+)", message):
         return unclaimed(found[1])
     if found := re.fullmatch(r"the subject has no (\w+)", message):

@@ -7,8 +7,10 @@ import torch
 
 import refimpl
 from conformance import cases, subjects
+from conformance.cli import explain
 from conformance.devices import parse_device
 from conformance.engine import run_case
+from conformance.explain.case_runner import CaseRunner
 from conformance.runner import backend
 from conformance.runner.declarations import cure
 from conformance.subjects import torch_nn
@@ -74,3 +76,10 @@ def test_a_worker_records_the_cure(llama, monkeypatch):
     monkeypatch.setattr(backend, "_CURE_SECONDS", math.inf)  # however busy the machine is
     record, _ = backend.LoadedSubject(llama, "cpu", False).run("RMSNorm", "cpu")
     assert (record.outcome, record.cured_by) == ("fail", "narrow_affine")
+
+
+def test_explain_names_the_declaration(llama, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("conformance.explain.explanation._fails", lambda script, record: True)
+    runner = CaseRunner(llama)
+    explain._explain(runner.run(cases.parse("RMSNorm:rows-1"), CPU, 60), runner, CPU, tmp_path, 60)
+    assert '"narrow_affine": True' in " ".join(capsys.readouterr().out.split())
