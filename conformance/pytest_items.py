@@ -14,6 +14,7 @@ from conformance.runner.planning import share
 from conformance.runner.selection import admits, select
 from conformance.runs import expectations
 from conformance.runs.outcomes import word
+from conformance.runs.reasons import refusal
 from conformance.runs.records import Record
 from conformance.runs.results import BAD_OUTCOMES
 
@@ -46,9 +47,9 @@ def contract_tests(
     def why_refused(case: Case) -> str | None:
         return trial(case).message if trial(case).outcome == "unsupported" else None
 
-    def check_the_rest(case: Case, record: Record) -> None:
+    def check_the_rest(case: Case, record: Record, refused: str) -> None:
         __tracebackhide__ = True
-        found = reduce(case, record.message, why_refused)
+        found = reduce(case, refused, why_refused)
         if not found or not admits(keyword, found.case):
             return
         if found.case in selected:
@@ -67,8 +68,10 @@ def contract_tests(
         record = run()(case)
         record_property("device", record.device)
         expectations.apply(known, case, record)
-        if record.outcome == "unsupported" and not strict:
-            check_the_rest(case, record)
+        if record.outcome == "unsupported":
+            refused, record.message = record.message, refusal(record.message).text
+            if not strict:
+                check_the_rest(case, record, refused)
         _report(record, known, strict)
 
     return test_contract

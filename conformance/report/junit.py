@@ -5,6 +5,8 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from conformance.report.causes import layer_of
 from conformance.runs.assessment import Assessment, repeat_command
+from conformance.runs.outcomes import word
+from conformance.runs.reasons import refusal
 from conformance.runs.records import Record
 from conformance.runs.results import BAD_OUTCOMES, Run
 from conformance.text import excerpt, first_line, inert
@@ -55,12 +57,13 @@ def _testcase(suite: Element, run: Run, record: Record, device: str) -> None:
     if record.outcome == "pass":
         return
     lines = [f"{f.clause}, step {f.step}, {f.tensor}: {f.message}" for f in record.findings[:20]]
-    lines += [record.message] if record.message else []
+    if record.message:
+        lines.append(refusal(record.message).text if record.outcome == "unsupported" else record.message)
     if record.reduced:
         lines.append(f"the rest of the case is {record.reduced}")
     if record.outcome == "known":
         lines[:0] = [f"known failure of {entry.clause}: {entry.reason}" for entry in run.excuses(record)]
-    summary = first_line(lines[0] if lines else ", ".join(record.clauses) or record.outcome, 300)
+    summary = first_line(lines[0] if lines else ", ".join(record.clauses) or word(record.outcome), 300)
     result = SubElement(case, _TAGS.get(record.outcome, "skipped"), message=summary, type=record.outcome)
     if record.outcome in BAD_OUTCOMES:
         result.text = excerpt("\n".join(lines), 8000) + inert(f"\n\n{repeat_command(run.header, record)}")

@@ -123,7 +123,7 @@ def _coverage(
     else:
         if cases.unfinished:
             gaps.append(Gap(plain("unfinished"), cases.unfinished))
-        if cases.stopped and (unreached or not judged):
+        if cases.stopped and (not judged or (unreached and not run.header.selection)):
             gaps.append(Gap(plain("stopped"), cases.stopped))
         if not gaps and (unreached or not judged):
             gaps = [Gap(_why_no_case(run, feature, cases))]

@@ -118,7 +118,7 @@ def test_a_users_pytest_item_answers_for_its_reduced_case():
     keyword = "x-transposed:bias-off:fused"
     case = cases.parse("Linear:width-32:x-transposed:bias-off:fused:overwrite-true:steps-3:recipe-mx")
     rest = case.id.removesuffix(":recipe-mx")
-    with pytest.raises(pytest.skip.Exception, match=f"the rest ran as {rest}: pass"):
+    with pytest.raises(pytest.skip.Exception, match=f"has no FP8; the rest ran as {rest}: passed"):
         conformance.contract_tests(example(), keyword=keyword)(case, lambda *_: None)
     with pytest.raises(pytest.fail.Exception, match=f"without recipe-mx it fails\n{rest}: fail"):
         conformance.contract_tests(example(RIGHT, WRONG), keyword=keyword)(case, lambda *_: None)
