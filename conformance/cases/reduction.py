@@ -100,8 +100,19 @@ def _blame(case: Case, refusal: str, why_refused: WhyRefused) -> list[str]:
         if rest := without(case, [*gone, name]):
             gone.append(name)
             if not _alike(why_refused(rest), refusal):
-                return [name] if without(case, [name]) else gone
+                return _narrowed(case, name, refusal, why_refused) or gone
     return []
+
+
+def _narrowed(case: Case, name: str, refusal: str, why_refused: WhyRefused) -> list[str]:
+    """The option, unless one of those that went with it is to blame. Nothing if it cannot go alone."""
+    if not (rest := without(case, [name])):
+        return []
+    for other in reversed(_set_options(case)):
+        went_along = other != name and getattr(rest, other) != getattr(case, other)
+        if went_along and (larger := without(case, [other])) and not _alike(why_refused(larger), refusal):
+            return [other]
+    return [name]
 
 
 def _suspects(case: Case, refusal: str) -> list[str]:

@@ -49,6 +49,11 @@ def test_an_option_that_a_refusal_only_quotes_is_kept():
     assert found == ("Linear:hook", ["keep_input"])
 
 
+def test_an_option_is_not_blamed_for_one_that_needs_it():
+    found = reduced("Linear:bias-off:also-unbiased", lambda c: c.also == "unbiased" and "no return_bias")
+    assert found == ("Linear:bias-off", ["also-unbiased"])
+
+
 def test_a_missing_layer_costs_one_trial():
     trials = []
     assert (
