@@ -186,7 +186,7 @@ class LiveCall:
         return observation
 
     def _given_parameters(self) -> dict[str, Tensor]:
-        given = {}
+        given: dict[str, Tensor] = {}
         for name, parameter in self.parameters.items():
             if stored.is_stored(parameter):
                 given |= stored.decoded(name, parameter)

@@ -44,7 +44,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ranks(folder):
-    return run_ranks(folder, "refimpl+", "swapped", "trouble")
+    return run_ranks(folder, "refimpl", "swapped", "trouble")
 
 
 def scene(ranks, name):
@@ -52,7 +52,7 @@ def scene(ranks, name):
 
 
 def test_the_reference_is_rounding_on_each_rank(ranks):
-    assert_sound(ranks, "refimpl+")
+    assert_sound(ranks, "refimpl")
 
 
 def test_a_swapped_layer_keeps_its_group(ranks):
@@ -60,9 +60,9 @@ def test_a_swapped_layer_keeps_its_group(ranks):
 
 
 @pytest.mark.soak
-def test_the_kernels_and_transformer_engine_are_rounding_on_each_rank(tmp_path, missing):
+def test_fp8_the_kernels_and_transformer_engine_are_rounding_on_each_rank(tmp_path, missing):
     peers = peer_folder("transformer-engine", missing).parent
-    names = ("fastimpl+", "transformer_engine_cpu")
+    names = ("refimpl+", "fastimpl+", "transformer_engine_cpu")
     found = run_ranks(tmp_path, *names, LAYER_CONFORMANCE_PEERS=str(peers))
     for name in names:
         assert_sound(found, name)

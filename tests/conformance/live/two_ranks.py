@@ -83,9 +83,9 @@ def sound_scenes(layers, full):
     fused = {"fuse_wgrad_accumulation": True, "delay_wgrad_compute": True}
     yield "replicated", shadowed(Model(layers, False), layers)[0]
     yield "sequence", shadowed(Model(layers, True, **fused), layers)[0]
+    yield "in chunks", shadowed(Model(layers, True), layers, memory=3_100_000)[0]
     if full:
         yield "fp32", shadowed(Model(layers, True, torch.float32), layers)[0]
-        yield "in chunks", shadowed(Model(layers, True), layers, memory=3_100_000)[0]
         for recipe in (layers.DelayedScaling, layers.Float8CurrentScaling, layers.MXFP8BlockScaling):
             with layers.quantized_model_init(recipe is layers.MXFP8BlockScaling, recipe()):
                 model = Model(layers, True)
