@@ -36,6 +36,7 @@ def arguments(words: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--fp8", choices=["delayed", "tensorwise", "blockwise", "mxfp8"])
     parser.add_argument("--recompute", action="store_true")
     parser.add_argument("--no-sequence-parallel", action="store_true")
+    parser.add_argument("--no-grouped-gemm", action="store_true")
     for kind in ("tensor", "context", "expert"):
         parser.add_argument(f"--{kind}-parallel", type=int, default=1)
     parser.add_argument("--save", type=Path, help="a folder for a checkpoint after the last step")
@@ -63,7 +64,7 @@ def build(args: argparse.Namespace) -> DistributedDataParallel:
         fp8_amax_history_len=8,
         num_moe_experts=args.experts,
         moe_ffn_hidden_size=args.experts and 64,
-        moe_grouped_gemm=True,
+        moe_grouped_gemm=not args.no_grouped_gemm,
         moe_permute_fusion=True,
         moe_token_dispatcher_type="alltoall",
         apply_rope_fusion=True,
@@ -79,7 +80,7 @@ def build(args: argparse.Namespace) -> DistributedDataParallel:
         recompute_method="uniform",
         recompute_num_layers=1,
     )
-    spec = get_gpt_layer_with_transformer_engine_spec(args.experts, moe_grouped_gemm=True)
+    spec = get_gpt_layer_with_transformer_engine_spec(args.experts, config.moe_grouped_gemm)
     model = GPTModel(config, spec, VOCABULARY, LENGTH, position_embedding_type="rope").cuda()
     return DistributedDataParallel(config, DistributedDataParallelConfig(grad_reduce_in_fp32=True), model)
 

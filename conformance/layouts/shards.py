@@ -68,7 +68,10 @@ def is_expert(parameter: Tensor) -> bool:
 
 def is_routed(module: nn.Module) -> bool:
     """Whether it is a layer of Megatron-Core's experts, which leave their communication to the dispatcher."""
-    return bool(getattr(module, "explicit_expert_comm", False))
+    if hasattr(module, "explicit_expert_comm"):
+        return bool(module.explicit_expert_comm)
+    # Its parallel wrappers of Transformer Engine's `Linear` keep no such flag, but tell the layer no mode.
+    return type(module).__name__.endswith("ParallelLinear") and getattr(module, "parallel_mode", "") is None
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from conformance.layouts.comparison import compare
 
 STEPS = Path(__file__).with_name("megatron_steps.py")
 MODELS = {"dense": "", "experts": "--experts 4", "fp8": "--fp8 tensorwise"}
+MODELS["ungrouped"] = "--experts 4 --no-grouped-gemm"
 TENSOR, SEQUENCE = "--tensor-parallel 2 --no-sequence-parallel", "--tensor-parallel 2"
 CONTEXT, EXPERT, DATA = "--context-parallel 2", "--expert-parallel 2", ""
 LAYOUTS = [("dense", TENSOR), ("dense", SEQUENCE), ("dense", CONTEXT), ("experts", EXPERT), ("dense", DATA)]
@@ -62,6 +63,13 @@ def test_no_false_alarm_in_any_layout(compared):
     jobs = [(*layout, seed, "") for layout in LAYOUTS for seed in range(10)]
     jobs += [(*layout, 0, "") for layout in FURTHER_LAYOUTS]
     assert [job for job, comparison in zip(jobs, compared(jobs), strict=True) if not comparison.agrees] == []
+
+
+@pytest.mark.soak
+def test_experts_that_are_not_grouped_are_joined_too(compared):
+    assert all(
+        each.agrees for each in compared([("ungrouped", layout, 0, "") for layout in (SEQUENCE, EXPERT)])
+    )
 
 
 @pytest.mark.soak
