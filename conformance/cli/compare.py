@@ -22,7 +22,7 @@ def command(first: Path, second: Path, page: Path | None) -> None:
 
     FIRST and SECOND are folders that conformance.record_step wrote: on one rank and under some parallel
     layout, or before and after an upgrade. The exit status is 1 if a gradient differs by more than rounding
-    explains, or if none could be judged.
+    explains, or if half of them or more could not be judged.
     """
     comparison = compare(first, second)
     say(*_lines(comparison))

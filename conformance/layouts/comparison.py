@@ -42,7 +42,8 @@ class Comparison:
 
     @property
     def agrees(self) -> bool:
-        return not self.differing and len(self.loose) < len(self.gradients)
+        """Most gradients must have been judged."""
+        return not self.differing and 2 * len(self.loose) < len(self.gradients)
 
     @property
     def culprit(self) -> Row | None:
@@ -57,9 +58,11 @@ class Comparison:
     def verdict(self) -> str:
         if self.differing:
             return f"{len(self.differing):,} of {count(len(self.gradients), 'gradient')} differ"
-        if not self.agrees:
-            return "No gradient could be judged"
         judged = len(self.gradients) - len(self.loose)
+        if not judged:
+            return "No gradient could be judged"
+        if not self.agrees:
+            return f"Only {judged:,} of {len(self.gradients):,} gradients could be judged"
         agreeing = f"{count(judged, 'gradient')} {'agrees' if judged == 1 else 'agree'} to within rounding"
         return f"{agreeing}, and {len(self.loose):,} could not be judged" if self.loose else agreeing
 

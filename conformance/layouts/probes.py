@@ -71,7 +71,7 @@ class Probes:
             x = self._noisy(x, name, _FP8_INPUT)
         if x.requires_grad and torch.is_grad_enabled():
             x = x.view_as(x)  # so that the hook sees this module's share of the gradient
-            _hook(x, functools.partial(self._passing, INPUT_GRADIENT, name, _computes(module)))
+            _hook(x, functools.partial(self._passing, INPUT_GRADIENT, name, computes(module)))
         return (
             tuple(x if each is given else each for each in args),
             {key: x if each is given else each for key, each in kwargs.items()},
@@ -87,8 +87,8 @@ class Probes:
         y = _first_tensor(tree_leaves(output))
         if y is None or not _is_plain(y):
             return None
-        passed = self._passing(OUTPUT, name, _computes(module), y)
-        if passed.requires_grad and _computes(module):
+        passed = self._passing(OUTPUT, name, computes(module), y)
+        if passed.requires_grad and computes(module):
             _hook(passed, functools.partial(self._arriving, name))
         return (
             None if passed is y else tree_map_only(Tensor, lambda each: passed if each is y else each, output)
@@ -137,7 +137,7 @@ def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.is_floating_point() and tensor.ndim > 0 and tensor.shape[-1] > 0
 
 
-def _computes(module: nn.Module) -> bool:
+def computes(module: nn.Module) -> bool:
     """Whether it does more than call its children."""
     return not module._modules or bool(module._parameters)
 

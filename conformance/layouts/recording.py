@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from conformance import stand_in, versions
 from conformance.layouts import record, shards, sketches
-from conformance.layouts.probes import Probes
+from conformance.layouts.probes import Probes, computes
 from conformance.layouts.shards import Groups, Shard
 from conformance.layouts.sketches import norm
 from conformance.layouts.snapshot import Snapshot
@@ -128,6 +128,11 @@ def _room_for_activations(model: nn.Module, held: list[Shard]) -> int:
 def _check_step(plain: Probes, held: list[Shard], weights: dict[str, Tensor]) -> None:
     if not plain.modules:
         raise ValueError("step() did not call the model")
+    if not any(map(computes, plain.modules.values())):
+        raise ValueError(
+            "no hook on the model's layers ran, so rounding cannot be measured; "
+            "if torch.compile has already run the model, call torch.compiler.reset() first"
+        )
     if all(shard.gradient is None for shard in held):
         raise ValueError("step() left no gradient: it must run backward, and not clear the gradients after")
     for shard in held:

@@ -218,6 +218,23 @@ def test_gradients_that_rounding_decides_are_never_called_equal(tmp_path):
     assert (result.agrees, result.verdict) == (False, "No gradient could be judged")
 
 
+@pytest.mark.parametrize(
+    ("loose", "agrees", "verdict"),
+    [
+        (2, True, "4 gradients agree to within rounding, and 2 could not be judged"),
+        (3, False, "Only 3 of 6 gradients could be judged"),
+    ],
+)
+def test_most_gradients_must_be_judged(tmp_path, loose, agrees, verdict):
+    first, second = (recorded(tmp_path / name, network()) for name in "ab")
+    (rank,) = record.read(second)
+    for entry in list(rank.header.parameters.values())[:loose]:
+        entry.noise = 1000.0
+    rank.write(second)
+    result = compare(first, second)
+    assert (result.agrees, result.verdict) == (agrees, verdict)
+
+
 def test_a_step_that_cannot_be_repeated_is_refused(tmp_path):
     model, batches = network(), iter(torch.randn(9, 4, 16))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -230,6 +247,13 @@ def test_a_step_that_cannot_be_repeated_is_refused(tmp_path):
         with pytest.raises(ValueError, match=reason):
             conformance.record_step(step, model, tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_model_whose_layers_skip_their_hooks_is_refused(tmp_path):
+    model = network()
+    model.forward = model[0].forward  # as a graph that was compiled earlier does
+    with pytest.raises(ValueError, match="rounding cannot be measured"):
+        recorded(tmp_path, model)
 
 
 def test_records_of_different_things_are_refused(tmp_path):
