@@ -12,8 +12,8 @@ gc.set_threshold(10_000)  # as in the product's own processes: late imports make
 
 def pytest_collection_modifyitems(items):
     """`make test` deals whole files to its workers. Long ones go first, so that the workers end together."""
-    first, last = ("tests/test_", "tests/conformance/"), ("tests/both/", "tests/formats/", "tests/refimpl/")
-    items.sort(key=lambda item: (item.nodeid.startswith(last), not item.nodeid.startswith(first)))
+    order = ("tests/test_", "tests/conformance/", "tests/fastimpl/", "")
+    items.sort(key=lambda item: [item.nodeid.startswith(prefix) for prefix in order].index(True))
 
 
 def pytest_collection_finish():
