@@ -50,7 +50,7 @@ def sources(models):
     found = []
     for path in sorted(models.glob("*/modeling_*.py")):
         text = path.read_text(encoding="utf-8")
-        for match in re.finditer(r"\nclass (\w+Norm(?:1P)?)\(.*\n(?:(?: .*)?\n)+", text):
+        for match in re.finditer(r"(?m)^class (\w+Norm(?:1P)?)\(.*\n(?:(?: .*)?\n)+", text):
             if match[1] in TABLES["transformers"]:
                 found.append((match[1], path, match[0]))
     return found
