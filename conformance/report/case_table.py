@@ -82,6 +82,7 @@ class _Rows:
     def __init__(self, run: Run, causes: list[Cause], titles: ClauseTitles) -> None:
         self._run, self._titles = run, titles
         self._cause_of = {id(record): cause for cause in causes for record in cause.records}
+        self._blamed = {one for record in run.records if reason_of(record) for one in counts_against(record)}
         self._evidence = _evidence(causes, titles)
         messages = {_message(record, "") for record in run.records}
         self._longest_message = min(max(_MESSAGE_BUDGET // max(len(messages), 1), 40), 1000)
@@ -109,7 +110,7 @@ class _Rows:
             "broken": tuple(map(inert, broken)),
             "excused": tuple(inert(clause) for clause in record.clauses if clause not in broken),
             "cause": cause.anchor if cause else "",
-            "gaps": tuple(feature.title for feature in counts_against(record)) if reason else (),
+            "gaps": self._gaps(record) if reason else (),
             "reason": inert(reason.text) if reason else "",
             "lacks": tuple(map(inert, record.lacks)),
             "reduced": inert(record.reduced),
@@ -120,6 +121,11 @@ class _Rows:
             "repeat": around_id(repeat_command(run.header, record)),
             "explain": around_id(explain_command(run.header, record) if cause else ""),
         }
+
+    def _gaps(self, record: Record) -> tuple[str, ...]:
+        """The features that list the record as left out: those to blame, and any with no other reason."""
+        others = (feature for feature in features_of(record.case) if feature not in self._blamed)
+        return tuple(feature.title for feature in (*counts_against(record), *others))
 
 
 def _message(record: Record, clause: str) -> str:

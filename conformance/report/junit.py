@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from conformance.report.causes import layer_of
+from conformance.report.words import ClauseTitles
 from conformance.runs.assessment import Assessment, repeat_command
 from conformance.runs.outcomes import word
 from conformance.runs.reasons import refusal
@@ -19,12 +20,12 @@ def render_junit(run: Run, assessment: Assessment) -> str:
     by_device: dict[str, list[Record]] = defaultdict(list)
     for record in run.records:
         by_device[record.device].append(record)
-    simulated = run.simulated_devices()
+    simulated, titles = run.simulated_devices(), ClauseTitles(run.header.clauses)
     for device, records in sorted(by_device.items()):
         label = f"{device} (simulated)" if device in simulated else device
         suite = _suite(root, run, label)
         for record in sorted(records, key=lambda record: record.case):
-            _testcase(suite, run, record, label)
+            _testcase(suite, run, record, label, titles)
         _tally(suite)
     if assessment.problems:
         suite = _suite(root, run, "the run as a whole")
@@ -48,7 +49,7 @@ def _suite(root: Element, run: Run, name: str) -> Element:
     return suite
 
 
-def _testcase(suite: Element, run: Run, record: Record, device: str) -> None:
+def _testcase(suite: Element, run: Run, record: Record, device: str, titles: ClauseTitles) -> None:
     # CI systems identify a test by classname and name, so the device is part of them.
     classname = excerpt(f"{device}.{layer_of(record)}")
     case = SubElement(
@@ -56,13 +57,15 @@ def _testcase(suite: Element, run: Run, record: Record, device: str) -> None:
     )
     if record.outcome == "pass":
         return
-    lines = [f"{f.clause}, step {f.step}, {f.tensor}: {f.message}" for f in record.findings[:20]]
+    lines = [
+        f"{titles.plain(f.clause)}, step {f.step}, {f.tensor}: {f.message}" for f in record.findings[:20]
+    ]
     if record.message:
         lines.append(refusal(record.message).text if record.outcome == "unsupported" else record.message)
     if record.reduced:
         lines.append(f"the rest of the case is {record.reduced}")
     if record.outcome == "known":
-        lines[:0] = [f"known failure of {entry.clause}: {entry.reason}" for entry in run.excuses(record)]
+        lines[:0] = [f"{word('known')} of {titles.plain(e.clause)}: {e.reason}" for e in run.excuses(record)]
     summary = first_line(lines[0] if lines else ", ".join(record.clauses) or word(record.outcome), 300)
     result = SubElement(case, _TAGS.get(record.outcome, "skipped"), message=summary, type=record.outcome)
     if record.outcome in BAD_OUTCOMES:

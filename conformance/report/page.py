@@ -6,7 +6,7 @@ from typing import Any
 from markupsafe import Markup
 
 from conformance.errors import UsageError
-from conformance.report import attachments, case_table
+from conformance.report import attachments, case_table, scope
 from conformance.report.causes import group
 from conformance.report.evidence import render_evidence
 from conformance.report.figures import BINS, bound_uses
@@ -31,6 +31,8 @@ def render_page(run: Run, assessment: Assessment, folder: Path) -> str:
         simulated=run.simulated_devices(),
         assessment=assessment,
         numbers=dict(assessment.outcomes, unfinished=len(assessment.unfinished)),
+        not_checked=scope.entries(assessment.features, "not checked"),
+        partly_checked=scope.entries(assessment.features, "partly checked"),
         causes=causes,
         max_causes=MAX_CAUSES,
         evidence=render_evidence,

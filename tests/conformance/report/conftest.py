@@ -1,16 +1,15 @@
 """The pages in a real browser: the Chromium on PATH, driven by playwright."""
 
-import shutil
-
 import pytest
 
 from conformance.report import write_reports
+from scripts.example_reports import find_chromium
 from tests.conformance.report.sample_runs import mixed_run, troubled_run
 
 
 @pytest.fixture(scope="module")
 def browser(missing):
-    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    path = find_chromium()
     try:
         from playwright.sync_api import sync_playwright
     except ImportError:

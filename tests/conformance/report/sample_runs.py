@@ -15,6 +15,7 @@ CLAUSES = {
     "MG-2": "Autograd gets None or a placeholder",
     "FP-1": "Casts saturate",
 }
+EVERY_CLAUSE = {clause.id: clause.title for clause in contract.CLAUSES.values()}
 LAYERS = ("Linear", "LayerNormMLP", "GroupedLinear")
 DEVICES = ("sim:sm_80", "cuda:0")
 LONG_ID = "LayerNormMLP:dtype-fp32:rows-65:activation-swiglu:fused:overwrite-mixed:recompute-reentrant"
@@ -62,7 +63,7 @@ def mixed_run(cases=120):
     """Passes, two bugs, a known failure, a crash and an unsupported case."""
     rng, records = random.Random(0), []
     for n in range(cases):
-        case = f"{LAYERS[n % 3]}:dtype-fp16:rows-{n}:in-{rng.randrange(999)}:out-{rng.randrange(999)}:fused"
+        case = f"{LAYERS[n % 3]}:dtype-fp16:width-{rng.randrange(999)}:seed-{n}:fused"
         fields = {"device": DEVICES[n % 2], "size": cases - n, "used": rng.random() ** 3}
         if n % 5 == 0:
             tensor = ("bias.grad", "fc1_bias.grad", f"bias{n % 7}.grad")[n % 3]
@@ -110,7 +111,7 @@ def troubled_run():
         passing("RMSNorm", "sim:sm_80"),
         record("Linear:rows-0", "crash", "cuda:1", message="the worker died of SIGSEGV"),
         record("Linear:rows-4096", "timeout", "sim:sm_80", message="no result after 300 s", simulated=True),
-        record("Linear:recipe-delayed", "unsupported", message="the subject has no autocast"),
+        record("Linear:hook:recipe-delayed", "unsupported", message="the subject has no autocast"),
         record(
             "Linear:rows-9:keep_input",
             "unsupported",
@@ -125,7 +126,7 @@ def troubled_run():
     gpus = [DeviceInfo(name, False, "NVIDIA H100") for name in ("cuda:0", "cuda:1")]
     return make_run(
         records,
-        clauses={clause.id: clause.title for clause in contract.CLAUSES.values()},
+        clauses=EVERY_CLAUSE,
         devices=[*gpus, DeviceInfo("sim:sm_80", True)],
         expectations=[Expected("entry 1", "MG-1", "Delayed gradients overwrite")],
         planned=[*((one.case, one.device) for one in records), ("LayerNorm:rows-3", "cuda:1")],

@@ -8,13 +8,21 @@ from xml.etree import ElementTree
 import pytest
 
 from conformance.layers.options import OPTIONS
-from conformance.report import write_reports
+from conformance.report import scope, write_reports
 from conformance.report.causes import group
 from conformance.report.figures import bound_uses, map_figure
-from conformance.runs.assessment import repeat_command
+from conformance.runs.assessment import assess, repeat_command
 from conformance.runs.records import Record, WrongMap
 from conformance.runs.results import Expected
-from tests.conformance.report.sample_runs import failing, make_run, mixed_run, passing
+from tests.conformance.report.sample_runs import (
+    DEVICES,
+    EVERY_CLAUSE,
+    failing,
+    make_run,
+    mixed_run,
+    passing,
+    troubled_run,
+)
 
 
 def junit(run, folder):
@@ -147,3 +155,32 @@ def test_a_long_command_is_not_shortened(tmp_path):
     (failure,) = junit(run, tmp_path).iter("failure")
     assert failure.text.endswith(command)
     assert command in re.sub("</?span>", "", (tmp_path / "index.html").read_text(encoding="utf-8"))
+
+
+def test_junit_gives_reasons_and_clauses_in_words(tmp_path):
+    messages = [
+        element.get("message") for element in junit(troubled_run(), tmp_path).iterfind(".//testcase/*")
+    ]
+    assert "the subject has no FP8" in messages
+    assert any(text.startswith("GRAD-1 (What was used gets a gradient), step 2") for text in messages)
+
+
+def test_the_features_that_a_selection_leaves_out_share_an_entry():
+    features = assess(make_run([passing("Linear")], selection="-k Linear", clauses=EVERY_CLAUSE)).features
+    *single, shared = scope.entries(features, "not checked")
+    assert {feature.main_reason.kind for feature in shared} == {"selection"}
+    assert len(single) < 8 < len(shared)
+    assert len(single) + len(shared) == sum(feature.status == "not checked" for feature in features)
+
+
+@pytest.mark.parametrize(
+    ("devices", "words"),
+    [
+        (["sim:sm_80"], "1 case in the GPU simulator."),
+        (DEVICES, "partly in the GPU"),
+        (["cuda:0"], "1 case."),
+    ],
+)
+def test_the_verdict_says_what_was_simulated(tmp_path, devices, words):
+    write_reports(make_run([passing("Linear", device) for device in devices]), tmp_path)
+    assert words in re.search(r'(?s)class="lede">.*?</p>', (tmp_path / "index.html").read_text("utf-8"))[0]

@@ -21,7 +21,7 @@ IDS = [case for case, _ in troubled_run().header.planned]
         ("with=splits-4+0+8", ["GroupedLinear:splits-4+0+8:frozen-weight"]),
         ("with=frozen-bias", ["Linear:frozen-bias", "Linear:dtype-fp16:rows-7:frozen-weight+bias"]),
         ("with=fused&with=dtype-bf16", ["Linear:fused:flags-flag:frozen-weight"]),
-        ("feature=FP8", ["Linear:recipe-delayed"]),
+        ("feature=FP8", ["Linear:hook:recipe-delayed"]),
         ("q=sigsegv&device=cuda:1", ["Linear:rows-0"]),
     ],
 )

@@ -75,7 +75,14 @@ def test_what_was_not_checked_is_told_by_feature(visit, troubled):
     assert CLAUSES["FP-5"].title in fp8.inner_text()
     fp8.get_by_role("link", name="1 case").click()
     shows(page, 1)
-    assert "Linear:recipe-delayed" in page.inner_text("#list")
+    assert "Linear:hook:recipe-delayed" in page.inner_text("#list")
+
+    # Hooks are not to blame, but that case was their only one.
+    hooks = page.locator(".gap", has_text="DDP hooks:")
+    hooks.locator("summary").click()
+    hooks.get_by_role("link", name="1 case").click()
+    assert "DDP hooks" in page.inner_text("#chosen")
+    shows(page, 1)
 
 
 def test_every_clause_has_its_title(visit, troubled, comparison):
@@ -205,10 +212,18 @@ def large_run():
     """50,000 records of which half fail, each with a long message of its own that hardly compresses."""
     rng, run = random.Random(0), mixed_run(25_000)
     for n in range(50_000 - len(run.records)):
-        record = dropped_tail(f"Linear:dtype-fp32:rows-{n}:in-{rng.randrange(9999)}:fused:delay:x-transposed")
+        record = dropped_tail(f"Linear:dtype-fp32:rows-{n}:width-{rng.randrange(9999)}:x-transposed:fused")
         record.findings[0].message = rng.randbytes(150).hex()
         run.records.append(record)
     return run
+
+
+def test_an_option_of_another_version_is_shown_and_can_be_chosen(visit, tmp_path):
+    write_reports(make_run([passing("Linear:dtype-fp4:novel-3"), passing("Linear")]), tmp_path)
+    page = visit(tmp_path / "index.html", "#case=Linear:dtype-fp4:novel-3")
+    page.click("dt:has-text('novel') + dd a")
+    shows(page, 1)
+    assert "fp4" in page.inner_text("#list")
 
 
 def test_a_pass_that_took_several_gpus_is_repeated_with_them_all(visit, tmp_path):
@@ -217,6 +232,7 @@ def test_a_pass_that_took_several_gpus_is_repeated_with_them_all(visit, tmp_path
     assert command == "conformance run my_layers --case Linear:ranks-2 --out reports/repeat"
 
 
+@pytest.mark.soak
 def test_fifty_thousand_records(visit, tmp_path):
     write_reports(large_run(), tmp_path)
     assert (tmp_path / "index.html").stat().st_size < 10_000_000
@@ -227,16 +243,34 @@ def test_fifty_thousand_records(visit, tmp_path):
     shows(page, 1)
 
 
+def run_of_every_case():
+    """The ids of the full level, of which every tenth fails."""
+    ids = [case.id for case in cases.plan("full")]
+    return make_run([(passing if n % 10 else dropped_tail)(id) for n, id in enumerate(ids)])
+
+
+def test_the_largest_level_makes_a_light_page(visit, tmp_path):
+    run = run_of_every_case()
+    write_reports(run, tmp_path)
+    assert (tmp_path / "index.html").stat().st_size < 1_000_000
+    page = visit(tmp_path / "index.html")
+    shows(page, len(run.records))
+    assert page.locator("#list a").count() == 50
+
+
 @pytest.mark.soak
-def test_time_to_open_fifty_thousand_records(visit, tmp_path):
+@pytest.mark.parametrize("make", [run_of_every_case, large_run])
+def test_time_to_open_and_to_search(visit, tmp_path, make):
     def browser_seconds():
         return sum(sum(child.cpu_times()[:4]) for child in psutil.Process().children(recursive=True))
 
-    write_reports(large_run(), tmp_path)
-    print(f"\n{(tmp_path / 'index.html').stat().st_size / 1e6:.1f} MB")
-    for _ in range(4):
-        before = browser_seconds()
+    run = make()
+    write_reports(run, tmp_path)
+    print(f"\n{len(run.records):,} records, {(tmp_path / 'index.html').stat().st_size / 1e6:.1f} MB")
+    for _ in range(3):
+        start = browser_seconds()
         page = visit(tmp_path / "index.html")
-        wall = page.evaluate("performance.now()") / 1000
-        print(f"open in {wall:.2f} s, with {browser_seconds() - before:.2f} s of CPU in the browser")
-        assert page.locator("#list a").count()
+        opened = browser_seconds()
+        page.fill("[name=q]", "fp32 fused")
+        assert 0 < int(page.inner_text("#shown").split()[0].replace(",", "")) < len(run.records)
+        print(f"browser CPU: {opened - start:.2f} s to open, {browser_seconds() - opened:.2f} s to search")

@@ -13,8 +13,7 @@ class CaseDialog {
   show(view) {
     if (!view.case) return this.dialog.close();
     const runs = this.run.records.filter((record) => record.id === view.case);
-    const worst = (a, b) => this.run.outcomes.get(a.outcome).rank - this.run.outcomes.get(b.outcome).rank;
-    const record = runs.sort(worst).find((one) => !view.on || one.device === view.on);
+    const record = runs.sort(worstFirst).find((one) => !view.on || one.device === view.on);
     const others = runs.filter((one) => one !== record);
     byId("case-id").replaceChildren(caseId(view.case));
     byId("case-title").replaceChildren(...(record ? this.title(record) : ["No such case"]));
@@ -91,7 +90,7 @@ class CaseDialog {
     const words = share
       ? ["This case used ", element("b", {}, share), " of the bound for: ", this.run.clause(clause)]
       : [`This case has no bound for “${clause}”.`];
-    return element("p", { className: "note" }, ...words);
+    return element("p", { className: share ? "note chosen" : "note" }, ...words);
   }
 
   command(name, record) {
@@ -124,7 +123,7 @@ class CaseDialog {
       const holds = share ? `holds, with ${share} of the bound` : "holds";
       return element(
         "li",
-        { className: id === bound ? "line excused" : "line" },
+        { className: id === bound ? "line chosen" : "line" },
         mark(outcome),
         span("what", this.run.clause(id)),
         span("tally", { pass: holds, fail: "broken", known: outcome.word }[state]),

@@ -1,6 +1,7 @@
 // Which cases a view's filters select, and in which order.
 
 const ANY_FAILURE = "broken";
+const worstFirst = (a, b) => a.rank - b.rank;
 const firstValue = (filters, name) => filters.find(([key]) => key === name)?.[1] ?? "";
 
 // Why a filter can select nothing in this run, or "" if the run knows its name and its value.
@@ -95,6 +96,5 @@ function select(run, filters) {
   if (filters.some((filter) => whyUnknown(run, filter))) return [];
   const tests = filters.flatMap((filter) => testsOf(run, filter, filters));
   const found = run.records.filter((record) => tests.every((test) => test(record)));
-  const rank = (record) => run.outcomes.get(record.outcome).rank;
-  return firstValue(filters, "outcome") ? found : found.sort((a, b) => rank(a) - rank(b));
+  return firstValue(filters, "outcome") ? found : found.sort(worstFirst);
 }

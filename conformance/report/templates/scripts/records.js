@@ -16,10 +16,12 @@ function readOption(part) {
 
 class Run {
   constructor({ length, columns, outcomes, clauses, devices, causes, features, layers, options }) {
-    this.records = Array.from({ length }, (_, row) =>
-      Object.fromEntries(columns.map(([field, pool, indices]) => [field, pool[indices[row]]])),
-    );
+    this.records = Array.from({ length }, () => ({}));
+    for (const [field, pool, indices] of columns) {
+      indices.forEach((index, row) => (this.records[row][field] = pool[index]));
+    }
     this.outcomes = new Map(outcomes);
+    for (const record of this.records) record.rank = this.outcomes.get(record.outcome).rank;
     this.clauses = new Map(clauses);
     this.devices = new Map(devices);
     this.causes = new Map(causes);
