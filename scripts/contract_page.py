@@ -1,5 +1,6 @@
 """Writes the manual's pages of clauses and of options from their declarations."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from conformance.cases.case import spell
@@ -44,6 +45,11 @@ SECTIONS = {
     "ExpertOptions": "Experts and cross-entropy",
     "CompositeOptions": "MultiheadAttention and TransformerLayer",
 }
+GROUPS = {
+    "GEMM layers": ("Linear", "LayerNormLinear", "LayerNormMLP", "GroupedLinear"),
+    "norms": ("LayerNorm", "RMSNorm"),
+    "blocks": ("MultiheadAttention", "TransformerLayer"),
+}
 
 
 def contract() -> str:
@@ -52,7 +58,8 @@ def contract() -> str:
 
 
 def options() -> str:
-    lines = [CASES]
+    groups = "; ".join(f"*{name}* are {', '.join(members)}" for name, members in GROUPS.items())
+    lines = [CASES, "", f"In the last column, {groups}."]
     for family in reversed(Options.__bases__):
         lines += ["", f"## {SECTIONS[family.__name__]}", "", "| Option | Meaning | Layers |", "|---|---|---|"]
         lines += [_row(name, OPTIONS[name]) for name in family.__annotations__ if name in OPTIONS]
@@ -70,11 +77,15 @@ def _row(name: str, option: Option) -> str:
 
 
 def _layers(option: Option) -> str:
-    """By those that have it, or by those that do not, whichever are fewer."""
+    """By those that have it, or by those that do not, whichever is shorter."""
     without = [layer for layer in CLASSES if layer not in option.layers]
-    if len(without) >= len(option.layers):
-        return ", ".join(option.layers)
-    return f"all but {', '.join(without)}" if without else "all"
+    return min(_grouped(option.layers), f"all but {_grouped(without)}", key=len) if without else "all"
+
+
+def _grouped(layers: Sequence[str]) -> str:
+    whole = {name: members for name, members in GROUPS.items() if set(members) <= set(layers)}
+    others = [layer for layer in layers if not any(layer in members for members in whole.values())]
+    return ", ".join([*whole, *others])
 
 
 def pages() -> dict[Path, str]:

@@ -26,6 +26,8 @@ README, INDEX = ROOT / "README.md", ROOT / "docs/README.md"
 PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
 GUIDE = sorted((ROOT / "docs/guide").glob("*.md"))
 GUIDE_WORDS = 5000
+FEW_CASES = "layer-Linear and rows-0 and fused"
+ONE_CASE = "Linear:rows-0:data-integers:fused:flags-flag"  # which the reader's layer supports, and fails
 READS_A_RUN = ("report", "expect", "diff", "replay")
 
 
@@ -82,10 +84,8 @@ def shortened(name, *arguments):
     if name == "run":
         keyword, others = split_off("-k", arguments, "")
         assert not keyword or select(split_off("--level", others, "quick")[0], keyword), keyword
-        few = (
-            "ranks-1 and story-frozen" if keyword == "ShardedModule" else "layer-Linear and rows-0 and fused"
-        )
-        return [name, *others, "-k", few, "--workers", "1"]
+        few = "ranks-1 and story-frozen" if keyword == "ShardedModule" else FEW_CASES
+        return [name, *others, "-k", ONE_CASE if "my_layers.py" in others else few, "--workers", "1"]
     return [name, *arguments]
 
 
