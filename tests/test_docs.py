@@ -27,7 +27,7 @@ PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
 GUIDE = sorted((ROOT / "docs/guide").glob("*.md"))
 GUIDE_WORDS = 5000
 FEW_CASES = "layer-Linear and rows-0 and fused"
-ONE_CASE = "Linear:rows-0:data-integers:fused:flags-flag"  # which the reader's layer supports, and fails
+ONE_CASE = "layer-Linear and Linear:rows-0:data-integers:fused:flags-flag"  # the reader's layer fails it
 READS_A_RUN = ("report", "expect", "diff", "replay")
 
 
