@@ -5,7 +5,6 @@ that an optimizer, a wrapper or a second parent holds, are still good. A subclas
 the base that implements the layer is exchanged, so its `super().forward` reaches the reference.
 """
 
-import functools
 import inspect
 import warnings
 from typing import Any, NamedTuple
@@ -180,7 +179,6 @@ def _calls_super(forward: Any) -> bool:
     return code is not None and {"super", "forward"} <= set(code.co_names)
 
 
-@functools.cache
 def _rebased(cls: type, old: type, new: type) -> type:
     """`cls`, with `new` in the place of its base `old`."""
     if cls is old:

@@ -15,7 +15,8 @@ def twins_by_name(model: nn.Module, twins: Twins) -> dict[str, Twin]:
     """The twin of each module that has one. Where two keys match, the first counts."""
     if not isinstance(twins, Mapping):
         raise TypeError(f'twins must be a dict, such as {{"*.mlp": "float64"}}, not {type(twins).__name__}')
-    modules, found = dict(model.named_modules()), {}
+    modules = dict(model.named_modules())
+    found: dict[str, Twin] = {}
     for key, twin in reversed(list(twins.items())):
         if not isinstance(key, str | type):
             raise TypeError(f"a key of twins must be a pattern or a class, not a {type(key).__name__}")
