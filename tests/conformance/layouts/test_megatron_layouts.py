@@ -62,7 +62,10 @@ def test_sequence_parallel_experts_agree_with_one_rank_until_a_mark_is_lost(comp
 def test_no_false_alarm_in_any_layout(compared):
     jobs = [(*layout, seed, "") for layout in LAYOUTS for seed in range(10)]
     jobs += [(*layout, 0, "") for layout in FURTHER_LAYOUTS]
-    assert [job for job, comparison in zip(jobs, compared(jobs), strict=True) if not comparison.agrees] == []
+    results = dict(zip(jobs, compared(jobs), strict=True))
+    assert [job for job, comparison in results.items() if comparison.differing] == []
+    # FP8's rounding is too coarse for most of so small a model's gradients, and the verdict must say so.
+    assert [job for job, comparison in results.items() if not comparison.agrees] == [("fp8", SEQUENCE, 0, "")]
 
 
 @pytest.mark.soak
