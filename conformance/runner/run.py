@@ -35,6 +35,7 @@ def execute(
         selected = select(settings.level, settings.keyword, settings.cases)
         entries = [entry for name in dict.fromkeys(settings.expect) for entry in expectations.load(name)]
         hosts = parse_hosts(settings.hosts)
+    level = cases.plan(settings.level) if entries else []
     asked = _asked(settings, command)
     with folder.claimed(out), Interrupts() as interrupts, huge_pages():
         earlier = _earlier_run(out) if resume else None
@@ -44,7 +45,7 @@ def execute(
         with probing(hosts, settings) as probes:
             described = {host: probe.description for host, probe in probes.items()}
             run = Run(_header(asked, settings, selected, described), shard_job=True)
-            run.header.expectations = expectations.describe(entries, selected)
+            run.header.expectations = expectations.describe(entries, selected, level)
             _warn_early(run.header, settings, bool(selected), listener)
             recorder = Recorder(run, settings, selected, entries, out, listener)
             if earlier and earlier.header.loaded:

@@ -185,7 +185,7 @@ def _stale(run: Run) -> list[Expected]:
             if r.outcome in JUDGED
         )
 
-    return [entry for entry in run.header.expectations if is_stale(entry)]
+    return [entry for entry in run.header.expectations if not entry.partial and is_stale(entry)]
 
 
 def _problems(run: Run, result: Assessment) -> list[str]:

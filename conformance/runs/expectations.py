@@ -152,12 +152,17 @@ def _presumed(entries: Sequence[Entry], selecting: list[Entry], case: Case, redu
     ]
 
 
-def describe(entries: Sequence[Entry], selected: Sequence[Case]) -> list[Expected]:
-    """The entries as a run's header lists them."""
+def describe(
+    entries: Sequence[Entry], selected: Sequence[Case], level: Sequence[Case] = ()
+) -> list[Expected]:
+    """The entries as a run's header lists them. `selected` is what `-k` or `--case` made of the `level`."""
+    ids = {case.id for case in selected}
+    left_out = [case for case in level if case.id not in ids]
     described = []
     for entry in entries:
-        flaw = _why_unmatchable(entry, selected)
-        described += [Expected(entry.name, c, entry.reason, bool(entry.cases), flaw) for c in entry.clauses]
+        flaw, exact = _why_unmatchable(entry, selected), bool(entry.cases)
+        partial = not exact and any(map(entry.selects_case, left_out))
+        described += [Expected(entry.name, c, entry.reason, exact, flaw, partial) for c in entry.clauses]
     return described
 
 

@@ -48,6 +48,7 @@ class Expected:
     reason: str
     exact: bool = False  # it names whole case ids
     unmatchable: str = ""  # why it can select no case at all, if so
+    partial: bool = False  # the run's selection leaves out some of the level's cases that it selects
 
 
 @dataclass

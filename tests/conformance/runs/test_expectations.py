@@ -101,6 +101,22 @@ def test_format_1_covers_reduced_cases_by_clause_and_layer(selector):
     assert reduced_run(1, selector, Linear=[], Linear_hook=["MG-1"]) == (["pass", "known"], True)
 
 
+@pytest.mark.parametrize(
+    ("selector", "left_out", "stale"),
+    [
+        ('layer = "Linear"', "Linear:fused", False),
+        ('layer = "Linear"', "RMSNorm", True),
+        ('cases = ["Linear", "Linear:fused"]', "Linear:fused", True),
+    ],
+)
+def test_a_broad_entry_is_not_stale_if_the_selection_left_out_cases_of_it(selector, left_out, stale):
+    entries, case = parse(ENTRY + selector), cases.parse("Linear")
+    header = Header(expectations=expectations.describe(entries, [case], [case, cases.parse(left_out)]))
+    record = Record(case.id, "cpu", "pass", checked={"MG-1": None})
+    expectations.apply(entries, case, record)
+    assert bool(assess(Run(header, [record])).stale) == stale
+
+
 def test_a_reduced_case_makes_only_format_2_stale():
     for version in (1, 2):
         assert reduced_run(version, "options = { hook = true }", Linear_hook=[]) == (["pass"], version == 2)
