@@ -16,6 +16,7 @@ Sections = dict[str, list[str]]  # the lines under each heading
 _KNOWN_SHOWN = 3
 # For these, the reason's own text says what to do, and its kind does not.
 _SAID_IN_FULL = ("level", "gpus", "memory", "size", "machine")
+_OF_THE_SUBJECT = ("lacks", "blocked")
 
 
 def in_brief(run: Run, assessment: Assessment) -> Sections:
@@ -33,7 +34,9 @@ def in_brief(run: Run, assessment: Assessment) -> Sections:
         outside = f"Cases outside {run.header.selection}"
         caveats = [f"{outside}, and so every other feature." if c == f"{outside}." else c for c in caveats]
     return {
-        "Checked": [wrapped(listed(checked), 2, hang=0)] if checked else [],
+        "Checked" + ", within the selection" * bool(run.header.selection): (
+            [wrapped(listed(checked), 2, hang=0)] if checked else []
+        ),
         "Partly checked": _lines(
             [*(f"{listed(names)}: {gap}" for gap, names in partly.items()), *_reduced(run)]
         ),
@@ -70,7 +73,9 @@ def _lines(sentences: list[str]) -> list[str]:
 
 def _first_gap(feature: FeatureCoverage) -> str:
     first, *others = feature.gaps
-    if not first.cases and first.reason.kind != "selection" and len(feature.unreached) == 1:
+    if first.reason.kind == "selection":
+        return "some clauses are outside the selection"
+    if not first.cases and len(feature.unreached) == 1:
         return f'all but "{feature.clauses[feature.unreached[0]]}"'
     return first.reason.text + (f", and {count(len(others), 'more reason')}" if others else "")
 
@@ -81,7 +86,9 @@ def _why_absent(feature: FeatureCoverage, run: Run, assessment: Assessment) -> s
     if run.header.selection and (reason.kind == "selection" or not feature.planned):
         return ""
     # Where nothing was checked, the next question is why.
-    in_full = reason.kind in _SAID_IN_FULL or (not assessment.checked_anything and reason.kind == "lacks")
+    in_full = reason.kind in _SAID_IN_FULL or (
+        not assessment.checked_anything and reason.kind in _OF_THE_SUBJECT
+    )
     words = reason.text if in_full else reason.brief.removesuffix(" it")
     return words[0].upper() + words[1:] if re.match("[a-z]+ ", words) else words
 

@@ -17,6 +17,10 @@ from conformance.runs.results import BAD_OUTCOMES, Run
 from conformance.text import count, inert
 
 _MESSAGE_LINES = 8
+_NO_DRIVER = (
+    "Triton found no GPU. To check its kernels without one, put `test_contract = conformance.contract_tests("
+    "SUBJECT)` in a test file, and run `conformance simulate -- python -m pytest` on that."
+)
 
 details_flag = click.option(
     "--details",
@@ -39,6 +43,8 @@ def print_summary(
     cures = Counter(record.cured_by for record in run.records if record.cured_by and record.outcome == "fail")
     for declaration, number in cures.most_common():
         out.print(f"\n{wrapped(advice(declaration, count(number, 'case')), hang=0)}", style="yellow")
+    if any("0 active drivers" in record.message for record in run.records):
+        out.print(f"\n{wrapped(_NO_DRIVER, hang=0)}", style="yellow")
     if assessment.problems:
         out.print("\nProblems", style="bold red")
         out.print("\n".join(wrapped(problem, 2) for problem in assessment.problems))

@@ -144,8 +144,12 @@ def _key(charge: Charge) -> Key:
     clause = finding.clause if finding else next(iter(charge.clauses), "")
     if finding and not (clause == RAISED and record.message):
         return known, clause, _role(finding.tensor)
-    gist = _BRACKETED.sub("#", _NUMBER.sub("#", _PLACE.sub("", first_line(record.message, 400))))
-    return known, clause, f"{record.outcome} {gist[:120]}"
+    return known, clause, f"{record.outcome} {gist_of(record)}"
+
+
+def gist_of(record: Record) -> str:
+    """Its message without the numbers and the place, in which cases of one fault differ."""
+    return _BRACKETED.sub("#", _NUMBER.sub("#", _PLACE.sub("", first_line(record.message, 400))))[:120]
 
 
 def _role(tensor: str) -> str:

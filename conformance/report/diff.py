@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from conformance.report.causes import Cause, Charge, group_charged
+from conformance.report.causes import Cause, Charge, gist_of, group_charged
 from conformance.report.evidence import render_evidence
 from conformance.report.output import render
 from conformance.report.page import MAX_CAUSES
@@ -13,7 +13,8 @@ from conformance.runs.features import FEATURE_OF
 from conformance.runs.outcomes import word
 from conformance.runs.reasons import feature_of, reason_of
 from conformance.runs.records import Record
-from conformance.runs.results import BAD_OUTCOMES, JUDGED, RAISED, Run
+from conformance.runs.results import BAD_OUTCOMES, JUDGED, RAISED, REQUIRED, Run
+from conformance.text import first_line
 
 LOST_MARGIN = 0.1  # the rise in the used share of a bound that is worth a line
 MAX_ROWS = 500  # of each table on the page
@@ -172,6 +173,14 @@ def _state(record: Record) -> str:
     return word(record.outcome) + (f", breaking {' and '.join(record.clauses)}" if record.clauses else "")
 
 
+def _raises_anew(before: Record, after: Record) -> bool:
+    """All exceptions break one clause, so an old one would hide any that takes its place."""
+    raised = all(
+        RAISED in record.clauses and not record.message.startswith(REQUIRED) for record in (before, after)
+    )
+    return raised and gist_of(before) != gist_of(after)
+
+
 def _compare_records(diff: Diff, before: Record, after: Record) -> None:
     where = f" on {before.device}" if before.device != after.device else ""
     transition = Change(after, f"before{where}: {_state(before)}; now: {_state(after)}", before.clauses)
@@ -180,7 +189,11 @@ def _compare_records(diff: Diff, before: Record, after: Record) -> None:
             transition.reason = f"{feature_of(after).title}: {reason.text}"
             diff.unchecked.append(transition)
         return
-    died = after.outcome in ("error", "crash", "timeout") and before.outcome in ("fail", "known")
+    if _raises_anew(before, after):
+        detail = f"before{where}: raised {first_line(before.message)}; now: raises another exception"
+        diff.new_failures.append(Change(after, detail, [c for c in before.clauses if c != RAISED]))
+        return
+    died = after.outcome in ("error", "crash", "timeout") and before.outcome in ("fail", "known", "error")
     newly_broken = before.outcome not in _BROKEN or set(after.clauses) - set(before.clauses)
     if after.outcome in _BROKEN and (newly_broken or (died and not after.clauses)):
         diff.new_failures.append(transition)

@@ -3,8 +3,11 @@
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
+from conformance.cases.case import read_id
+from conformance.errors import UsageError
 from conformance.runs.feature_coverage import FeatureCoverage, by_feature
 from conformance.runs.records import Record
 from conformance.runs.results import (
@@ -215,8 +218,9 @@ def _problems(run: Run, result: Assessment) -> list[str]:
         present = ", ".join(f"{number}/{total}" for number, total in header.shards)
         problems.append(f"The report lacks {count(absent, 'shard')}: it has only {present}.")
     problems += _disagreement_sentences(result.disagreements)
+    doubt = " Its fault may show only in cases outside this run's selection." if header.selection else ""
     problems += [
-        f"Stale expectation ({entry.name}): {entry.clause} holds in every case that it selects."
+        f"Stale expectation ({entry.name}): {entry.clause} holds in every case that it selects.{doubt}"
         for entry in result.stale
     ]
     flaws = {entry.name: entry.unmatchable for entry in header.expectations if entry.unmatchable}
@@ -247,8 +251,26 @@ def _disagreement_sentences(disagreements: list[Disagreement]) -> list[str]:
     ]
 
 
+def _dtypes_refused(run: Run) -> list[str]:
+    """A dtype is no feature, so a layer that takes only fp32 would otherwise look nearly checked."""
+    refusing = {record.layer for record in run.records if record.outcome == "unsupported"}
+    refusing &= {record.layer for record in run.records if checked_something(record)}
+    outcomes: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for record in run.records:
+        if record.layer in refusing:
+            with suppress(UsageError):  # an id that a later version wrote
+                outcomes[record.layer][read_id(record.case).dtype].add(record.outcome)
+    layers: dict[str, list[str]] = defaultdict(list)
+    for layer, by_dtype in sorted(outcomes.items()):
+        if dtypes := sorted(dtype for dtype, seen in by_dtype.items() if seen == {"unsupported"}):
+            layers[" and ".join(dtypes)].append(layer)
+    return [
+        f"{', '.join(names)} in {dtypes}: every such case is unsupported." for dtypes, names in layers.items()
+    ]
+
+
 def _caveats(run: Run) -> list[str]:
-    header, sentences = run.header, []
+    header, sentences = run.header, _dtypes_refused(run)
     used = run.devices_used()
     if names := ", ".join(device.name for device in used if device.simulated):
         sentences.append(f"Real GPU behaviour on {names}: those results come from the simulator.")

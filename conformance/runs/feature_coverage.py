@@ -114,6 +114,8 @@ def _coverage(
 
     reasons = cases.own if judged else cases.own or cases.others
     gaps = [Gap(reason, number) for reason, number in reasons.most_common()]
+    if not cases.own:
+        gaps = [Gap(_at_second_hand(gap.reason), gap.cases) for gap in gaps]
     if is_unclaimed:
         missing = unclaimed(feature.claim)
         gaps = [Gap(missing, cases.own[missing])]
@@ -129,6 +131,12 @@ def _coverage(
             gaps = [Gap(_why_no_case(run, feature, cases))]
     status: Status = "not checked" if not judged else "partly checked" if gaps else "checked"
     return FeatureCoverage(feature.title, status, judged, cases.planned, clauses, unreached, gaps)
+
+
+def _at_second_hand(reason: Reason) -> Reason:
+    """A subject may well have a feature whose cases all need some option that it lacks."""
+    is_option = reason.kind == "lacks" and not reason.text.startswith("the subject has no ")
+    return Reason("blocked", reason.text) if is_option else reason
 
 
 def _why_no_case(run: Run, feature: Feature, cases: _Cases) -> Reason:

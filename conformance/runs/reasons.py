@@ -1,6 +1,7 @@
 """Why something was not checked, in a user's words, and which feature that counts against."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from conformance.runs.features import FEATURES, FP8, Feature, features_of
@@ -10,6 +11,7 @@ from conformance.text import first_line
 # Each can follow a feature's title, or a list of several.
 KINDS = {
     "lacks": "the subject lacks it",
+    "blocked": "its cases need something else that the subject lacks",
     "unclaimed": "not claimed by the subject",
     "gpu": "needs a GPU",
     "gpus": "needs more GPUs",
@@ -49,7 +51,7 @@ def reason_of(record: Record) -> Reason | None:
     """Why the record checked nothing, or less than its case asks. None if nothing was left out."""
     message = first_line(record.message, 200) or "no reason given"
     if record.outcome == "unsupported":
-        return refusal(message)
+        return refusal(message, record.lacks)
     if record.outcome == "skipped":
         return _obstacle(message, record.simulated)
     return Reason("part", message) if record.outcome == "pass" and record.message else None
@@ -63,8 +65,8 @@ _MISSING = {
 }
 
 
-def refusal(message: str) -> Reason:
-    """The message of an unsupported case, in a user's words."""
+def refusal(message: str, lacks: Sequence[str] = ()) -> Reason:
+    """The message of an unsupported case, in a user's words. `lacks` are the options that brought it on."""
     if found := re.fullmatch(r"the case is only for subjects that claim (\w+)", message):
         return unclaimed(found[1])
     if found := re.fullmatch(r"the subject has no (\w+)", message):
@@ -73,6 +75,8 @@ def refusal(message: str) -> Reason:
         message = f"{found[1]} has no option {found[2]}"
     elif message.startswith("a second backward is refused"):
         message = "the subject refuses a second backward through one graph"
+    elif re.fullmatch(r"NotImplementedError:?\s*", message):
+        message = f"the subject refuses {' and '.join(lacks) or 'some calls'}, and gives no reason"
     elif message.startswith("NotImplementedError"):
         message = f"the subject refuses it: {message.removeprefix('NotImplementedError: ')}"
     return Reason("lacks", message)
@@ -83,6 +87,8 @@ def _obstacle(message: str, simulated: bool) -> Reason:
         return Reason("size", "too large to simulate; it needs a GPU" if simulated else KINDS["size"])
     if "GiB of memory" in message:  # the figures differ from case to case, and each record has its own
         return Reason("memory", KINDS["memory"] + "".join(message.partition(";")[1:]))
+    if message.startswith("uninformative"):
+        return Reason("machine", "some cases have bounds so wide that a wrong answer would pass")
     if message == "needs a GPU":
         return plain("gpu")
     return Reason("gpus" if re.match(r"needs .*GPU", message) else "machine", message)

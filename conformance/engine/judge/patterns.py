@@ -49,8 +49,12 @@ def describe(
     previous: Tensor | None = None,
     splits: tuple[int, ...] = (),
     inputs: Iterable[Tensor] = (),
+    earlier: Iterable[str] = (),
 ) -> str:
-    """`before` is what an accumulator held, and `parts` are the gradients that were due to it."""
+    """`before` is what an accumulator held, and `parts` are the gradients that were due to it.
+
+    `earlier` are the patterns of what has already gone wrong in the case.
+    """
     wrong, exact = allowed.wrong(observed), allowed.exact
     sound = allowed.bounded if before is None else allowed.bounded & before.isfinite()
     if before is not None and not wrong[before.isfinite()].any():
@@ -83,6 +87,7 @@ def describe(
     if not observed[wrong].isfinite().all():
         # A sum of a few such results, or of a few products of such inputs, does not fit.
         near_the_top = max(_largest(exact), largest_input**2) > FP16_MAX / 4
+        near_the_top |= any(pattern.startswith(FP16_OVERFLOW) for pattern in earlier)
         return "; ".join(filter(None, [_why_not_finite(observed[wrong], in_fp16, near_the_top), place]))
     if _within_a_rounding(observed, allowed, parts or [], activation_dtype, wrong):
         return ROUNDED_EARLY

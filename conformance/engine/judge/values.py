@@ -88,8 +88,17 @@ class ValueJudge:
         expected, found = kind_of(due.exact), kind_of(observed)
         log.show(name, expected, found if ok or found != expected else "wrong value", ok)
         if not ok:
+            earlier = [finding.pattern for finding in log.findings.values()]
             pattern = patterns.describe(
-                observed, allowed, self.dtype, due.before, due.parts, previous, due.splits, self.inputs
+                observed,
+                allowed,
+                self.dtype,
+                due.before,
+                due.parts,
+                previous,
+                due.splits,
+                self.inputs,
+                earlier,
             )
             wrong = allowed.wrong(observed)
             clause = due.by_pattern.get(pattern, due.clause)

@@ -55,13 +55,41 @@ def test_a_green_run_is_a_few_lines_of_words_and_the_clauses_are_behind_a_flag(p
 
 def test_a_selection_names_what_it_checked_and_says_that_the_rest_was_not(printed):
     output = printed(a_run([passed("RMSNorm")], selection="-k RMSNorm"))
-    assert "Checked\n  calls and parameters, outputs and gradients, norms\n" in output
+    assert "Checked, within the selection\n  calls and parameters, outputs and gradients, norms\n" in output
     assert "Not checked\n  Cases outside -k RMSNorm, and so every other feature.\n" in output
 
 
 def test_a_run_that_checked_nothing_gives_the_refusal_itself(printed):
     output = printed(a_run([left_out("Linear", "NotImplementedError: only on Tuesdays")], selection="-k x"))
     assert "only on Tuesdays: calls and parameters" in output
+
+
+def test_a_selection_does_not_seem_to_leave_out_a_feature_that_it_checked(printed):
+    output = printed(a_run([passed("RMSNorm", "VAL-6")], selection="-k RMSNorm"))
+    assert "outputs and gradients: some clauses are outside the selection" in output
+
+
+def test_a_layer_that_refuses_a_whole_dtype_is_said_to(printed):
+    refused = [left_out(case, "NotImplementedError: ") for case in ("RMSNorm", "RMSNorm:dtype-fp16")]
+    records = [passed("RMSNorm:dtype-fp32"), *refused]
+    for record in records:
+        record.layer = "RMSNorm"
+    output = printed(a_run(records))
+    assert "  RMSNorm in bf16 and fp16: every such case is unsupported.\n" in output
+    assert "norms: the subject refuses some calls, and gives no reason" in output
+
+
+def test_a_subject_is_not_said_to_lack_a_feature_whose_cases_need_another(printed):
+    refused = left_out("Linear:fused:hook", "Linear has no option fuse_wgrad_accumulation")
+    output = " ".join(printed(a_run([passed("Linear"), refused])).split())
+    assert "The subject lacks: main_grad accumulation " in output
+    assert "Its cases need something else that the subject lacks: DDP hooks" in output
+
+
+def test_a_triton_kernel_without_a_gpu_is_sent_to_the_simulator(printed):
+    message = "RuntimeError: 0 active drivers ([]). There should only be one."
+    output = printed(a_run([Record("RMSNorm", "cpu", "error", ["RUN-1"], message=message)]))
+    assert "conformance simulate --" in " ".join(output.split())
 
 
 def test_known_failures_are_brief_and_all_counted(printed):

@@ -69,6 +69,16 @@ def test_an_overflow_that_leaves_no_infinity_is_named(fault, case, pattern):
     assert looks(subjects.load(f"fault:{fault}"), case) == pattern
 
 
+def test_the_gradients_behind_an_overflow_are_not_called_unwritten():
+    class RMSNorm(torch_nn.RMSNorm):
+        def forward(self, x):
+            return x * 60000 * x / x / 60000 * self.weight
+
+    subject = subjects.from_module("theirs", SimpleNamespace(RMSNorm=RMSNorm))
+    findings = run_case(cases.parse("RMSNorm:dtype-fp16"), subject, parse_device("cpu")).findings
+    assert [finding.pattern for finding in findings] == [patterns.FP16_OVERFLOW] * 3
+
+
 @pytest.fixture
 def cancelling():
     """Each half of the sum is beyond fp16, and the whole is 0."""

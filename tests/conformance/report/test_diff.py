@@ -14,6 +14,10 @@ UNSUPPORTED = Record("Linear", "sim:sm_80", "unsupported", message="no such opti
 CRASH = Record("Linear", "sim:sm_80", "crash")
 
 
+def raising(message, outcome="error"):
+    return Record("Linear", "sim:sm_80", outcome, ["RUN-1"], message=message)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "sections"),
     [
@@ -22,6 +26,10 @@ CRASH = Record("Linear", "sim:sm_80", "crash")
         (failing("Linear"), failing("Linear"), []),
         (failing("Linear"), failing("Linear", "MG-1"), ["New failures"]),
         (failing("Linear"), CRASH, ["New failures"]),
+        (raising("KeyError: 3 (in f, a.py:1)"), raising("KeyError: 4 (in f, a.py:2)"), []),
+        (raising("KeyError: 3"), raising("IndexError: 3"), ["New failures"]),
+        (raising("KeyError: 3", "known"), raising("IndexError: 3"), ["New failures"]),
+        (raising("KeyError: 3"), CRASH, ["New failures"]),
         (None, failing("Linear"), ["New failures"]),
         (failing("Linear"), passing("Linear"), ["Fixed"]),
         (CRASH, passing("Linear"), ["Fixed"]),
