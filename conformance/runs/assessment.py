@@ -218,9 +218,8 @@ def _problems(run: Run, result: Assessment) -> list[str]:
         present = ", ".join(f"{number}/{total}" for number, total in header.shards)
         problems.append(f"The report lacks {count(absent, 'shard')}: it has only {present}.")
     problems += _disagreement_sentences(result.disagreements)
-    doubt = " Its fault may show only in cases outside this run's selection." if header.selection else ""
     problems += [
-        f"Stale expectation ({entry.name}): {entry.clause} holds in every case that it selects.{doubt}"
+        f"Stale expectation ({entry.name}): {entry.clause} holds in every case that it selects."
         for entry in result.stale
     ]
     flaws = {entry.name: entry.unmatchable for entry in header.expectations if entry.unmatchable}
