@@ -89,6 +89,8 @@ def _why_absent(feature: FeatureCoverage, run: Run, assessment: Assessment) -> s
     in_full = reason.kind in _SAID_IN_FULL or (
         not assessment.checked_anything and reason.kind in _OF_THE_SUBJECT
     )
+    if reason.kind == "lacks" and not in_full and reason.text.startswith("the subject refuses"):
+        return "The subject refuses its cases"  # for this feature, or for anything else in them
     words = reason.text if in_full else reason.brief.removesuffix(" it")
     return words[0].upper() + words[1:] if re.match("[a-z]+ ", words) else words
 

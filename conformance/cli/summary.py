@@ -1,7 +1,7 @@
 """What a run found, for the terminal. The verdict comes last, where the eye lands."""
 
 import shlex
-from collections import Counter, defaultdict
+from collections import defaultdict
 from pathlib import Path
 
 import click
@@ -10,17 +10,13 @@ from rich.console import Console
 from conformance.cli import coverage
 from conformance.cli.terminal import console, listed, wrapped
 from conformance.runs.assessment import Assessment, explain_command, repeat_command
-from conformance.runs.cures import advice
+from conformance.runs.cures import hints
 from conformance.runs.outcomes import OUTCOMES, tally
 from conformance.runs.records import Record
 from conformance.runs.results import BAD_OUTCOMES, Run
 from conformance.text import count, inert
 
 _MESSAGE_LINES = 8
-_NO_DRIVER = (
-    "Triton found no GPU. To check its kernels without one, put `test_contract = conformance.contract_tests("
-    "SUBJECT)` in a test file, and run `conformance simulate -- python -m pytest` on that."
-)
 
 details_flag = click.option(
     "--details",
@@ -40,11 +36,8 @@ def print_summary(
             out.print(title, style="bold")
             out.print("\n".join(lines))
     _failures(out, run)
-    cures = Counter(record.cured_by for record in run.records if record.cured_by and record.outcome == "fail")
-    for declaration, number in cures.most_common():
-        out.print(f"\n{wrapped(advice(declaration, count(number, 'case')), hang=0)}", style="yellow")
-    if any("0 active drivers" in record.message for record in run.records):
-        out.print(f"\n{wrapped(_NO_DRIVER, hang=0)}", style="yellow")
+    for hint in hints(run.records):
+        out.print(f"\n{wrapped(hint, hang=0)}", style="yellow")
     if assessment.problems:
         out.print("\nProblems", style="bold red")
         out.print("\n".join(wrapped(problem, 2) for problem in assessment.problems))

@@ -14,6 +14,7 @@ from conformance.report.matrix import matrices
 from conformance.report.output import render
 from conformance.report.words import ClauseTitles
 from conformance.runs.assessment import Assessment
+from conformance.runs.cures import hints
 from conformance.runs.results import Run
 
 MAX_CAUSES = 60  # told in full; the cases of the others are still in the list
@@ -34,6 +35,7 @@ def render_page(run: Run, assessment: Assessment, folder: Path) -> str:
         not_checked=scope.entries(assessment.features, "not checked"),
         partly_checked=scope.entries(assessment.features, "partly checked"),
         causes=causes,
+        hints=hints(run.records),
         max_causes=MAX_CAUSES,
         evidence=render_evidence,
         matrices=matrices(run),

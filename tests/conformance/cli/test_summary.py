@@ -70,13 +70,16 @@ def test_a_selection_does_not_seem_to_leave_out_a_feature_that_it_checked(printe
 
 
 def test_a_layer_that_refuses_a_whole_dtype_is_said_to(printed):
-    refused = [left_out(case, "NotImplementedError: ") for case in ("RMSNorm", "RMSNorm:dtype-fp16")]
+    refused = [
+        left_out(case, "NotImplementedError: ") for case in ("RMSNorm:schedule-retain", "RMSNorm:dtype-fp16")
+    ]
     records = [passed("RMSNorm:dtype-fp32"), *refused]
     for record in records:
         record.layer = "RMSNorm"
     output = printed(a_run(records))
     assert "  RMSNorm in bf16 and fp16: every such case is unsupported.\n" in output
     assert "norms: the subject refuses some calls, and gives no reason" in output
+    assert "The subject refuses its cases: retain_graph" in output
 
 
 def test_a_subject_is_not_said_to_lack_a_feature_whose_cases_need_another(printed):

@@ -30,6 +30,12 @@ def junit(run, folder):
     return ElementTree.parse(folder / "junit.xml").getroot()
 
 
+def test_the_page_says_when_a_declaration_would_cure_a_failure(tmp_path):
+    run = make_run([failing("RMSNorm", cured_by="narrow_affine")])
+    write_reports(run, tmp_path)
+    assert "1 case would not fail if the subject declared" in (tmp_path / "index.html").read_text()
+
+
 def test_one_bug_is_one_cause_across_layers_and_devices():
     causes = group(mixed_run())
     assert [(c.clause, len(c.records), c.known) for c in causes] == [
