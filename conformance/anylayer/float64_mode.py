@@ -41,8 +41,14 @@ class _Twin:
     unit: float
 
 
+def _is_wrapper(cls: Any) -> bool:
+    """Such as torchao's FP8 tensors. They have no storage, and reading one ends the process."""
+    return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def _has_twin(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dtype in _WIDE and value.layout == torch.strided
+    dense = isinstance(value, Tensor) and value.layout == torch.strided
+    return dense and value.dtype in _WIDE and not _is_wrapper(type(value))
 
 
 @contextlib.contextmanager
@@ -125,6 +131,8 @@ class Float64Mode(TorchDispatchMode):
         return twin
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(_is_wrapper, types)):
+            return NotImplemented  # it goes first, and its operators on plain tensors come here
         kwargs, name = kwargs or {}, func.overloadpacket.__name__.removesuffix("_")
         if name in kinds.DECOMPOSED and func in decomposition_table:
             decides = self.decides  # these are smooth, though their formulas take maxima

@@ -1,5 +1,6 @@
 """Follows one live call through forward, backward and `backward_dw`, and hands on what it observes."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any, Protocol
@@ -95,6 +96,7 @@ class LiveCall:
         self._differentiable = False  # a backward with create_graph has run
         self._open: Observation | None = None
         self._incoming: dict[str, Tensor] = {}
+        self._nested = ExitStack()
         self.place = 0  # among all forward calls
         self.recomputed = taps.backward_id() != -1
 
@@ -109,6 +111,7 @@ class LiveCall:
         if self.judged and reason:
             self.watcher.not_judged(reason)
         self.judged, self._open, self._inputs, self._incoming = False, None, {}, {}
+        self._nested.close()
 
     # Forward
 
@@ -182,8 +185,16 @@ class LiveCall:
         given = self._snapshots | self._constants | self._scales | self._given_parameters()
         observation = Observation(replace(self.context, breaches=[]), given)
         forward.check(observation, module, self._inputs, outputs, biases)
+        if self._is_cut_off(list(outputs.values())):
+            observation.context.breaches.append(Violation("GRAD-1", "output.grad_fn", "a backward", "none"))
         self.judged = not observation.context.breaches
         return observation
+
+    def _is_cut_off(self, outputs: list[Tensor]) -> bool:
+        """Gradients are due, but no backward will come to show that they are missing."""
+        parameters, returned = self.spec.parameters, self.spec.returned_bias
+        due = any(n not in parameters or parameters[n].whole != returned for n in self.context.trainable)
+        return due and outputs[0].numel() > 0 and not any(taps.reaches(y, self._edges) for y in outputs)
 
     def _given_parameters(self) -> dict[str, Tensor]:
         given: dict[str, Tensor] = {}
@@ -242,6 +253,8 @@ class LiveCall:
         self._open = Observation(replace(self.context, phase="backward", handoffs={}, breaches=[]), {})
         self._open.given |= self._scales | self._given_parameters()
         self._open.given |= self._constants | {name: x.clone() for name, x in self._inputs.items()}
+        followed = {name: one for name, one in self.parameters.items() if name in self.context.trainable}
+        self._nested = taps.tap_nested(followed, self.watcher.guarded(self._note_gradients, self))
         for name in self.fused:
             weight = self.parameters[name]
             zeros = bool(getattr(weight, "zero_out_wgrad", False))
@@ -272,6 +285,13 @@ class LiveCall:
             observation.context.breaches.append(Violation("GRAD-1", name, "value", "None"))
 
     def _leave(self, grads: dict[str, list[Tensor | None]]) -> None:
+        self._note_gradients(grads)
+        if self._left == 1:
+            self.end_backward(complete=True)
+        elif self._left:
+            self._left -= 1
+
+    def _note_gradients(self, grads: dict[str, list[Tensor | None]]) -> None:
         for name, parts in grads.items():
             delivered = [part for part in parts if part is not None]
             if name in self.fused:
@@ -286,10 +306,6 @@ class LiveCall:
                     self._open.found[f"{name}.grad"] = (
                         part.detach().clone() if earlier is None else earlier + part
                     )
-        if self._left == 1:
-            self.end_backward(complete=True)
-        elif self._left:
-            self._left -= 1
 
     def _note_handoff(self, observation: Observation, name: str, delivered: list[Tensor]) -> None:
         handoff, breaches = observation.context.handoffs[name], observation.context.breaches
@@ -306,6 +322,7 @@ class LiveCall:
 
     def end_backward(self, complete: bool = False) -> None:
         """Without `complete`, autograd has left out the part of the layer that nobody asked for."""
+        self._nested.close()
         if not self._left:
             return
         self._left = 0

@@ -63,7 +63,7 @@ class WeightedNorm(Foreign):
 
     def applies(self, module: Any) -> bool:
         """Some may be built without a weight, or with one for each head."""
-        return isinstance(weight := getattr(module, "weight", None), nn.Parameter) and weight.ndim == 1
+        return isinstance(weight := module._parameters.get("weight"), nn.Parameter) and weight.ndim == 1
 
     def read(self, module: Any) -> Layer:
         eps = float(module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps)

@@ -41,7 +41,7 @@ def _judge_values(observation: Observation, memory: int | None) -> Judgement:
         return Judgement()
     # At least one row, since a norm's parameters are as large as that.
     needed = memory_for(spec, {name: max(shape[0], 1) for name, shape in observation.shapes().items()})
-    chunks, wanted = None, min(memory or MEMORY, _available(needed))
+    chunks, wanted = None, min(memory or MEMORY, available(needed))
     if Chunks.can_cut(spec) and (needed > wanted or context.sharding):
         chunks = Chunks(observation, wanted)
         needed = chunks.needed
@@ -61,7 +61,7 @@ def _judge_values(observation: Observation, memory: int | None) -> Judgement:
     return judgement
 
 
-def _available(needed: int) -> int:
+def available(needed: int) -> int:
     """Of the host's memory, which is only asked about if much is needed."""
     return ALWAYS_FITS if needed <= ALWAYS_FITS else max(ALWAYS_FITS, psutil.virtual_memory().available)
 
@@ -73,7 +73,7 @@ def _roomy_device(observation: Observation, needed: int, memory: int | None) -> 
     device = next((observation.given[name].device for name in observation.context.spec.inputs), None)
     if device is not None and device.type == "cuda" and needed < torch.cuda.mem_get_info(device)[0]:
         return device
-    if needed > _available(needed):
+    if needed > available(needed):
         raise UnsupportedLayer(need)
     return torch.device("cpu")
 

@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from conformance.engine.drive.primitives import AsModule
 from conformance.layers.description import Layer
@@ -43,8 +44,10 @@ def kind_of(module: nn.Module) -> Any:
     if foreign := foreign_of(module):
         return foreign.kind.__name__
     classes = takewhile(lambda cls: not has_own_formula(cls), type(module).__mro__)
-    # Megatron's own TransformerLayer and DotProductAttention share only the name.
-    names = [cls.__name__ for cls in classes if package_of(cls) != "megatron"]
+    # Megatron's own TransformerLayer and DotProductAttention share only the name, as does torch's attention.
+    names = [
+        cls.__name__ for cls in classes if package_of(cls) != "megatron" and cls is not nn.MultiheadAttention
+    ]
     return next((name for name in names if name in LAYERS), None)
 
 
@@ -62,6 +65,8 @@ def describe(module: Any, spec: Layer | None = None, passed: dict[str, Tensor] |
 
     `passed` are the parameters that a call brings. Of a tensor-parallel layer this describes one shard.
     """
+    if any(map(is_parametrized, module.modules())):  # reading a spectral norm's weight would advance it
+        raise UnsupportedLayer("a parametrization computes its weight")
     kind, foreign = kind_of(module), foreign_of(module)
     try:
         spec = spec or (foreign or DESCRIPTIONS[kind]).read(module)

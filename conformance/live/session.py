@@ -19,7 +19,9 @@ MOST_CAPTURES = 4
 
 
 class Session:
-    def __init__(self, model: nn.Module, steps: Container[int] | None, out: Path | None, memory: int) -> None:
+    def __init__(
+        self, model: nn.Module, steps: Container[int] | None, out: Path | None, memory: int | None
+    ) -> None:
         self.steps, self.out, self.memory = steps, out, memory
         self.report = ShadowReport()
         self.mistakes = Mistakes(model, self.report.warnings)

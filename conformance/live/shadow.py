@@ -9,7 +9,6 @@ from pathlib import Path
 
 from torch import nn
 
-from conformance.live.chunks import MEMORY
 from conformance.live.functions import stand_ins
 from conformance.live.recognition import declared_roundings, select
 from conformance.live.session import Session
@@ -27,7 +26,7 @@ def shadow(
     steps: Container[int] | None = None,
     out: str | os.PathLike[str] | None = "reports/shadow",
     twins: Twins | None = None,
-    memory: int = MEMORY,
+    memory: int | None = None,
 ) -> Iterator[ShadowReport]:
     """Judges every call of a supported layer against the reference, and changes no result.
 
@@ -35,13 +34,14 @@ def shadow(
     `model` to judge, counted from 1. A layer's first divergence is saved in the folder `out`, unless that
     is None. `twins` maps patterns or classes to what any other module is judged against: a function
     `twin(module, *inputs)`, a module with the same parameters, or "float64" for its own code. Judging one
-    call takes at most about `memory` bytes.
+    call takes at most about `memory` bytes. Without it, a call is cut into chunks of 4 GiB, and one that
+    cannot be cut may take what is free.
 
     As the block ends, whatever is wrong becomes a Python warning, and whatever was not judged is logged.
     """
     if not isinstance(steps, Container | None) or isinstance(steps, str):
         raise TypeError(f"steps must be a collection of numbers, such as range(1, 4), not {steps!r}")
-    if not isinstance(memory, int | float) or not memory > 0:
+    if memory is not None and not (isinstance(memory, int | float) and memory > 0):
         raise ValueError(f"memory must be a positive number of bytes, such as 8 * 2**30, not {memory!r}")
     chosen = select(model, layers)
     twinned = twins_by_name(model, {} if twins is None else twins)
@@ -82,7 +82,7 @@ def watching(
     out: Path | None,
     declared: Collection[str] = (),
     twins: dict[str, Twin] | None = None,
-    memory: int = MEMORY,
+    memory: int | None = None,
 ) -> Iterator[ShadowReport]:
     """`declared` are roundings that every layer may make, beside those that its own module declares."""
     session, twins = Session(model, steps, out, memory), twins or {}

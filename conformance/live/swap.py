@@ -6,6 +6,7 @@ the base that implements the layer is exchanged, so its `super().forward` reache
 """
 
 import inspect
+import logging
 import warnings
 from typing import Any, NamedTuple
 
@@ -25,9 +26,11 @@ from refimpl.precision import widen
 from refimpl.recording import Note
 
 _ORIGINAL = "_before_the_reference"
+_REACHED = "_reached_the_reference"
 _MODULE_STATE = frozenset(vars(nn.Module()))
-# A description is of one rank's shard alone. These tie the layer to the other ranks and to its wrapper.
+# A description is of one rank's shard alone. These tie the layer to the other ranks and to its owner.
 _SURROUNDINGS = {
+    "name",
     "tp_group",
     "tp_size",
     "parallel_mode",
@@ -42,6 +45,7 @@ class _Before(NamedTuple):
     cls: type
     attributes: dict[str, Any]
     replaced: frozenset[str]  # the attributes that the reference has in their place
+    added: frozenset[str]  # those that the layer had not had
 
 
 class _LikeTorch:
@@ -49,10 +53,12 @@ class _LikeTorch:
 
     get_extra_state = nn.Module.get_extra_state
     set_extra_state = nn.Module.set_extra_state
+    _reached_the_reference = False  # models often read the weight of such a layer, and never call it
 
 
 class _TorchLinear(_LikeTorch, refimpl.Linear):
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
+        self._reached_the_reference = True
         return super().forward(input)
 
 
@@ -60,6 +66,7 @@ class _LikeTorchNorm(_LikeTorch):
     """torch's norms may lack parameters, and neither they nor `torch.autocast` narrow the input."""
 
     def forward(self: Any, input: Tensor) -> Tensor:
+        self._reached_the_reference = True
         original = nn.LayerNorm if isinstance(self, refimpl.LayerNorm) else nn.RMSNorm
         with torch.no_grad():
             dtype = original.forward(self, input.new_empty(0, *self.normalized_shape)).dtype
@@ -79,7 +86,8 @@ class _TorchLayerNorm(_LikeTorchNorm, refimpl.LayerNorm):
 
 
 class _TorchRMSNorm(_LikeTorchNorm, refimpl.RMSNorm):
-    pass
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x)
 
 
 _TORCH_TWINS = {nn.Linear: _TorchLinear, nn.LayerNorm: _TorchLayerNorm, nn.RMSNorm: _TorchRMSNorm}
@@ -108,15 +116,29 @@ def to_reference(model: nn.Module, layers: str | list[str] | None = None) -> lis
 def from_reference(model: nn.Module) -> list[str]:
     """Undoes `to_reference`, and returns the names of the layers that changed back."""
     restored = []
+    _log_those_never_reached(model)
     for name, module in model.named_modules():
         if _ORIGINAL in vars(module):
-            cls, attributes, replaced = vars(module)[_ORIGINAL]
+            cls, attributes, replaced, added = vars(module)[_ORIGINAL]
+            ours = replaced | added | {_ORIGINAL, _REACHED}
             kept = {
-                key: value for key, value in vars(module).items() if key in attributes and key not in replaced
+                key: value
+                for key, value in vars(module).items()
+                if key not in ours and (key in attributes or not hasattr(cls, key))
             }
             _become(module, cls, attributes | kept)
             restored += [name] if kind_of(module) else []
     return restored
+
+
+def _log_those_never_reached(model: nn.Module) -> None:
+    reached = {
+        name: getattr(one, _REACHED) for name, one in model.named_modules() if isinstance(one, _LikeTorch)
+    }
+    if idle := [name or "the model" for name in reached if not reached[name]]:
+        logging.getLogger("conformance").warning(
+            "swapped, but no call reached the reference, so nothing was learnt about: %s", ", ".join(idle)
+        )
 
 
 def _become_reference(module: Any) -> None:
@@ -132,6 +154,8 @@ def _become_reference(module: Any) -> None:
     except (TypeError, ValueError, Unsupported) as error:
         raise UnsupportedLayer(str(error)) from error
     cls = _TORCH_TWINS.get(base, type(twin))
+    if base in _TORCH_TWINS:
+        _require_no_clash(module, base, twin)
     before = dict(vars(module))
     # What the caller has attached stays, unless it would hide a method of the reference.
     attributes = {key: value for key, value in before.items() if not hasattr(cls, key)} | vars(twin)
@@ -146,18 +170,30 @@ def _become_reference(module: Any) -> None:
     _become(
         module,
         _rebased(type(module), base, cls),
-        attributes | {_ORIGINAL: _Before(type(module), before, replaced)},
+        attributes
+        | {_ORIGINAL: _Before(type(module), before, replaced, frozenset(attributes.keys() - before))},
     )
     for name, part in twin.named_children():
         own = module.get_submodule(name)
         if not (kind_of(part) or _ORIGINAL in vars(own)):  # such as a QK norm that is no layer of its own
             state = {key: value for key, value in vars(own).items() if key in _MODULE_STATE}
-            earlier = _Before(type(own), dict(vars(own)), frozenset(vars(part)) - _MODULE_STATE)
+            earlier = _Before(type(own), dict(vars(own)), frozenset(vars(part)) - _MODULE_STATE, frozenset())
             _become(own, type(part), vars(part) | state | {_ORIGINAL: earlier})
+
+
+def _require_no_clash(module: nn.Module, base: type, twin: nn.Module) -> None:
+    """On one of torch's layers, a name such as `return_bias` is its owner's, and has a meaning of its own."""
+    torchs = {*dir(base), *base.__annotations__, *_MODULE_STATE, "weight", "bias", "name"}
+    if clashes := sorted(
+        name for name in set(dir(twin)) & set(dir(module)) - torchs if not name.startswith("__")
+    ):
+        raise UnsupportedLayer(f"the reference has another use for its attribute {clashes[0]}")
 
 
 def _implementation(module: nn.Module) -> type:
     """The base that does the layer's work. Each `forward` before it must lead there through `super()`."""
+    if type(module) is nn.modules.linear.NonDynamicallyQuantizableLinear:
+        raise UnsupportedLayer("torch's MultiheadAttention reads its weight, and never calls it")
     if "forward" in vars(module):
         raise UnsupportedLayer("its forward was replaced on the instance")
     classes, kind = type(module).__mro__, kind_of(module)

@@ -5,12 +5,15 @@ order in which autograd adds up that tensor's gradients, and with it their bits.
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
+
+from conformance.anylayer.isolation import graph_below
 
 Exit = Callable[[dict[str, list[Tensor | None]]], None]
 
@@ -38,6 +41,14 @@ def edges_of(tensors: dict[str, Tensor]) -> dict[tuple[Any, int], str]:
     """Where each tensor's gradient goes. Taken before the call, which might change a tensor in place."""
     edges = {name: get_gradient_edge(tensor) for name, tensor in tensors.items()}
     return {(edge.node, edge.output_nr): name for name, edge in edges.items()}
+
+
+def reaches(output: Tensor, edges: dict[tuple[Any, int], str]) -> bool:
+    """Whether a backward from `output` would come to one of `edges`."""
+    if not output.requires_grad:
+        return False
+    steps = (edge for node in graph_below([output]) for edge in node.next_functions)
+    return get_gradient_edge(output)[:2] in edges or any(edge in edges for edge in steps)
 
 
 def tap_exits(outputs: list[Tensor], edges: dict[tuple[Any, int], str], cached_casts: bool, see: Exit) -> int:
@@ -73,6 +84,24 @@ def _leave(exits: dict[int, str], see: Exit, grads: tuple[Tensor | None, ...], _
     for position, name in exits.items():
         named.setdefault(name, []).append(grads[position])
     see(named)
+
+
+def tap_nested(parameters: dict[str, Tensor], see: Exit) -> ExitStack:
+    """Until it is closed, `see` gets what a backward inside the running one gives to `parameters`.
+
+    A reentrant checkpoint starts such a backward, on a graph that forward never showed.
+    """
+    running = backward_id()
+
+    def arrive(name: str, grad: Tensor | None) -> None:
+        if backward_id() != running:
+            see({name: [grad]})
+
+    with ExitStack() as hooks:
+        for name, parameter in parameters.items():
+            if parameter.requires_grad and parameter.is_leaf:
+                hooks.enter_context(parameter.register_hook(partial(arrive, name)))
+        return hooks.pop_all()
 
 
 def backward_id() -> int:

@@ -14,7 +14,7 @@ from conformance.live.arguments import arguments_of, fingerprint
 from conformance.live.call import LiveCall, Owed
 from conformance.live.composite import CompositeCall
 from conformance.live.judge import judge
-from conformance.live.observation import Observation
+from conformance.live.observation import Context, Observation
 from conformance.live.session import BaseWatcher, Session
 
 
@@ -54,7 +54,13 @@ class Watcher(BaseWatcher):
         context, report = observation.context, self.report
         if report.divergence or not (observation.found or context.breaches):
             return
-        if divergence := self.record(judge(observation, self.session.memory), context.step, context.phase):
+        judgement = judge(observation, self.session.memory)
+        if judgement.findings and _is_torchs_narrow_layer_norm(self.module, context):
+            judgement.findings[0].message += (
+                " (on a CPU, torch's own LayerNorm computes its gradients in 16 bits:"
+                ' twins={torch.nn.LayerNorm: "float64"} allows for that)'
+            )
+        if divergence := self.record(judgement, context.step, context.phase):
             self.session.save(observation, divergence)
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -117,3 +123,8 @@ class Watcher(BaseWatcher):
             hooks.remove(finish)
         finish()
         return result
+
+
+def _is_torchs_narrow_layer_norm(module: nn.Module, context: Context) -> bool:
+    unchanged = getattr(module.forward, "__func__", None) is nn.LayerNorm.forward
+    return unchanged and (context.phase, context.device) == ("backward", "cpu") and context.dtype != "fp32"

@@ -59,6 +59,11 @@ class TwinWatcher(BaseWatcher):
             self.not_judged(reason)
         if judgement.findings and (hooked := _hooked_children(self.module)):
             judgement.findings[0].message += f" (the twin ran without the hooks on {hooked[0]})"
+        if judgement.findings and observation.changed:
+            judgement.findings[0].message += (
+                f" (it changed {observation.changed[0]} in place, so this is no bug if the caller uses that"
+                " tensor again)"
+            )
         self.record(judgement, observation.step, "backward" if observation.grad_outputs else "forward")
 
 
@@ -86,23 +91,30 @@ class _Call:
             n: one for n, one in wanted.items() if isinstance(one, nn.Parameter)
         }
         self._versions = [parameter._version for parameter in self._parameters.values()]
+        self._input_versions = {name: one._version for name, one in wanted.items() if name in call.inputs}
         self._first_microbatch = bool(kwargs.get("is_first_microbatch"))
         self._exits = self._left = 0
         self._open: TwinObservation | None = None
         self._main_grads: dict[str, Tensor] = {}  # as backward began
+        self._nested = ExitStack()
 
     def give_up(self, reason: str = "") -> None:
         if reason:
             self.watcher.not_judged(reason)
         self.start = self._open = None
+        self._nested.close()
 
     def after_forward(self, result: Any) -> Any:
         assert self.start
         outputs = dict(named_results(result, "output"))
         found = {name: one.detach() if isinstance(one, Tensor) else one for name, one in outputs.items()}
-        self.watcher.submit(replace(self.start, found=found, left_out=[]))
-        self.start.call.tensors.clear()  # the live inputs would keep the graph above them alive
         edges, self._edges = self._edges, {}
+        floats = {n: one for n, one in outputs.items() if isinstance(one, Tensor) and one.is_floating_point()}
+        cut_off = [name for name, one in floats.items() if edges and not taps.reaches(one, edges)]
+        self.watcher.submit(replace(self.start, found=found, cut_off=cut_off, left_out=[]))
+        live = self.start.call.tensors
+        self.start.changed = [n for n, version in self._input_versions.items() if live[n]._version != version]
+        live.clear()  # the live inputs would keep the graph above them alive
         # An input that is returned as it came has no part in the module's backward.
         made = {
             id(one): (name, one)
@@ -144,9 +156,18 @@ class _Call:
                 name: getattr(parameter, "main_grad", None) for name, parameter in self._parameters.items()
             }
             self._main_grads = {name: one.clone() for name, one in held.items() if isinstance(one, Tensor)}
+            self._nested = taps.tap_nested(self._parameters, self.watcher.guarded(self._note_gradients, self))
             taps.after_backward(self.watcher.guarded(self._end_backward, self))
 
     def _leave(self, grads: dict[str, list[Tensor | None]]) -> None:
+        if not self._open:
+            return
+        self._note_gradients(grads)
+        self._left -= 1
+        if not self._left:
+            self._end_backward()
+
+    def _note_gradients(self, grads: dict[str, list[Tensor | None]]) -> None:
         if not self._open:
             return
         found = self._open.found
@@ -155,9 +176,6 @@ class _Call:
                 continue  # `parts` are placeholders
             for part in (part.detach().to_dense().double() for part in parts if part is not None):
                 found[f"{name}.grad"] = found.get(f"{name}.grad", 0) + part
-        self._left -= 1
-        if not self._left:
-            self._end_backward()
 
     def _note_main_grad(self, observation: TwinObservation, name: str) -> bool:
         """Whether the module has written it. A wrapper does so only after the gradient has left."""
@@ -171,6 +189,7 @@ class _Call:
 
     def _end_backward(self) -> None:
         observation, self._open, self._left, self._main_grads = self._open, None, 0, {}
+        self._nested.close()
         if not taps.graph_is_retained():
             self.start = None
         if observation is None:

@@ -5,9 +5,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 
 from conformance.anylayer import noise_model, statistics
@@ -18,7 +16,9 @@ from conformance.anylayer.rounding import FP32, Precision
 from conformance.anylayer.sides import Side
 from conformance.anylayer.trials import Arguments, Trial
 from conformance.engine.drive.settings import apart_from_subject
+from conformance.live.judge import available
 from conformance.live.observation import Judgement, UnsupportedLayer
+from conformance.live.twins.guards import NoSideEffects, OnlyTorchWrites
 from conformance.live.twins.replica import PLAIN, FrozenCall
 from conformance.runs.records import Finding
 from conformance.virtual_gpu.operations import resumed
@@ -37,29 +37,17 @@ class TwinObservation:
     grad_outputs: dict[str, Tensor] = field(default_factory=dict)  # none, after forward
     found: dict[str, Any] = field(default_factory=dict)  # outputs, or "NAME.grad" and "NAME.main_grad"
     before: dict[str, Tensor] = field(default_factory=dict)  # what a main_grad of `found` was added to
+    cut_off: list[str] = field(default_factory=list)  # the outputs from which no gradient flows back
+    changed: list[str] = field(default_factory=list)  # the trainable inputs that forward wrote to
     left_out: list[str] = field(default_factory=list)  # the reasons, which the judge adds to
 
 
-class _NoSideEffects(TorchDispatchMode):
-    """Stops a twin before it draws a random number or talks to another rank, which would change the step."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in func.namespace:
-            raise UnsupportedLayer("its twin communicates with other ranks")
-        if torch.Tag.nondeterministic_seeded in func.tags:
-            names = (argument.name for argument in func._schema.arguments)
-            named = {argument.name: argument.default_value for argument in func._schema.arguments}
-            named |= dict(zip(names, args, strict=False)) | (kwargs or {})
-            if named.get("dropout_p", named.get("dropout", 1)):
-                raise UnsupportedLayer("it draws random numbers (is its dropout on?)")
-        return func(*args, **kwargs or {})
-
-
-def judge(observation: TwinObservation, memory: int) -> Judgement:
+def judge(observation: TwinObservation, memory: int | None) -> Judgement:
     tensors = [*observation.given.values(), *observation.grad_outputs.values(), *observation.found.values()]
     needed = BYTES_PER_ELEMENT * sum(one.numel() for one in tensors if isinstance(one, Tensor))
-    if needed > memory:
-        raise UnsupportedLayer(f"its twin would need about {needed / 2**30:.3g} GiB, which is over `memory`")
+    if needed > (memory or available(needed)):
+        limit = "`memory`" if memory else "what is free"
+        raise UnsupportedLayer(f"its twin would need about {needed / 2**30:.3g} GiB, which is over {limit}")
     with apart_from_subject(), resumed(), caller_undisturbed():
         return contextvars.Context().run(_Comparison(observation).run)
 
@@ -89,16 +77,29 @@ class _Comparison:
         outputs = [name for name, _ in native.outputs]
         if trial.no_grad and set(outputs) != set(observation.found):
             raise UnsupportedLayer(f"it returns {list(observation.found)}, and its twin {outputs}")
+        execute(twin, trial, OnlyTorchWrites(observation.precision))
         model = noise_model.build(twin, trial, native, observation.precision, 0)
         for name, found in observation.found.items():
             key = name.replace(".main_grad", ".grad"), 0
             if self._same_form(name, found, native.values.get(key)) and key in model.tensors:
                 self._judge(name, as_matrix(found), self._adapted(name, model.tensors[key]))
+        if observation.cut_off and not (observation.own_code or self.judgement.findings):
+            self._judge_cut_off(twin, trial)
         return self.judgement
+
+    def _judge_cut_off(self, twin: Side, trial: Trial) -> None:
+        """No backward comes through such an output, so only forward can show that one is due."""
+        outputs = self._run_as_written(twin, replace(trial, no_grad=False)).outputs
+        due = [name for (name, _), differentiable in outputs.items() if differentiable]
+        lost = [name for name in due if name in self.observation.cut_off]
+        if lost and lost == due:
+            self._fail("GRAD-1", lost[0], "passes no gradient back, where the twin's does")
+        elif lost:  # a statistic that is only logged needs none
+            self.observation.left_out.append(f"{lost[0]} passes no gradient back, though the twin's does")
 
     def _run_as_written(self, twin: Side, trial: Trial) -> Observation:
         try:
-            with _NoSideEffects():
+            with NoSideEffects():
                 native = execute(twin, trial)
         except UnsupportedLayer:
             raise

@@ -4,6 +4,7 @@ import enum
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from types import MethodType
 from typing import Any
@@ -36,6 +37,8 @@ def replicate(module: nn.Module, convert: Callable[[Any], Any]) -> nn.Module:
     def leaf(value: Any) -> Any:
         if isinstance(value, MethodType) and id(value.__self__) in copies:
             return MethodType(value.__func__, copies[id(value.__self__)])
+        if type(value) is partial and value.args and id(value.args[0]) in copies:  # as Accelerate binds
+            return partial(value.func, copies[id(value.args[0])], *value.args[1:], **value.keywords)
         return copies[id(value)] if id(value) in copies else convert(value)
 
     for part in module.modules():

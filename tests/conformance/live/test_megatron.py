@@ -44,3 +44,12 @@ def test_every_kind_of_model(assert_only_faults_are_named, implementation, ranks
         kinds.append("--steps 1 --experts 4 --expert-parallel 2 --fp8 tensorwise")
     faulty = f"{kinds[0]} --no-sequence-parallel --recompute ! decoder.layers.0.mlp.linear_fc2"
     assert_only_faults_are_named(implementation, ranks, *kinds, faulty)
+
+
+@pytest.mark.soak
+def test_megatrons_own_layers_and_a_tied_head(megatron, tmp_path):
+    megatron("refimpl", 2, SCRIPT.with_name("megatrons_own_layers.py"), tmp_path)
+    correct = {name: ["rounding", True] for name in ("up", "down", "head")}
+    faulty = correct | {"down": ["output"], "head": ["weight.grad"]}
+    for rank in range(2):
+        assert json.loads((tmp_path / f"{rank}.json").read_text(encoding="utf-8")) == [correct, faulty] * 2

@@ -140,3 +140,34 @@ def test_a_layer_that_would_not_reach_the_reference_is_left_alone():
     reasons = r"0 \(Rectified has a forward.*1 \(.* no parameter gain.*2 \(its forward was replaced"
     with pytest.warns(UserWarning, match=reasons):
         assert conformance.to_reference(model, layers="[0123]") == ["3"]
+
+
+def test_a_subclasss_own_attribute_is_not_taken_for_an_option():
+    class Shifted(nn.Linear):
+        return_bias = True
+
+        def forward(self, x):
+            return super().forward(x) + self.return_bias
+
+    with pytest.warns(UserWarning, match="another use for its attribute return_bias"):
+        assert conformance.to_reference(Shifted(2, 2)) == []
+
+
+def test_keywords_names_and_new_attributes_survive_a_swap():
+    layer, x = nn.Sequential(nn.RMSNorm(8), nn.Linear(8, 8)), torch.randn(3, 8)
+    layer[1].name, before = "head", layer[0](x=x)
+    names = set(vars(layer[1]))
+    conformance.to_reference(layer)
+    torch.testing.assert_close(layer[0](x=x), before)
+    assert layer[1].name == "head"
+    layer[1].last = layer(x)
+    conformance.from_reference(layer)
+    assert set(vars(layer[1])) == names | {"last"}
+
+
+def test_a_swapped_layer_that_no_call_reached_is_named_at_the_end(caplog):
+    model = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.Linear(8, 8))
+    conformance.to_reference(model)
+    model[:2](torch.randn(3, 8)) @ model[2].weight.T
+    conformance.from_reference(model)
+    assert [message.rpartition(": ")[2] for message in caplog.messages] == ["2"]
