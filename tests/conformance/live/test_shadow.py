@@ -147,7 +147,8 @@ def test_a_backward_that_writes_over_what_it_was_given(victim):
 class Tf32Linear(nn.Linear):
     def forward(self, x):
         def cut(tensor):
-            return (tensor.detach().view(torch.int32) & -(1 << 13)).view(torch.float32)
+            short = (tensor.detach().view(torch.int32) & -(1 << 13)).view(torch.float32)
+            return short + (tensor - tensor.detach())
 
         return F.linear(cut(x), cut(self.weight))
 
