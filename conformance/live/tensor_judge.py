@@ -76,8 +76,15 @@ class TensorJudge:
     def values(self) -> ValueJudge:
         log = FindingLog(digest=False)
         log.step = self.context.step
+        inputs = [self.observation.given[name] for name in self.spec.inputs]
         return ValueJudge(
-            log, self.spec, self.dtype, self.device, self.context.fp8 is not None, ordinary_data=True
+            log,
+            self.spec,
+            self.dtype,
+            self.device,
+            self.context.fp8 is not None,
+            ordinary_data=True,
+            inputs=inputs,
         )
 
     def judge(
