@@ -92,7 +92,8 @@ def _run(program: tuple[str, ...], environment: dict[str, str]) -> int:
     try:
         child = subprocess.Popen(program, env=environment)
     except OSError as error:
-        raise UsageError(f"cannot run {program[0]}: {error.strerror}") from error
+        hint = '; put "python" before a script' if program[0].endswith(".py") else ""
+        raise UsageError(f"cannot run {program[0]}: {error.strerror}{hint}") from error
     before = {
         signal.SIGINT: signal.signal(signal.SIGINT, signal.SIG_IGN),
         signal.SIGTERM: signal.signal(signal.SIGTERM, lambda number, _frame: child.send_signal(number)),

@@ -56,6 +56,7 @@ def test_a_signal_is_reported_as_by_a_shell():
         (["--arch", "sm_100", "--", "true"], "not 'sm_100'"),
         (["--", "no-such-program"], "cannot run no-such-program"),
         (["--", sys.executable, "-m", "conformance", "run"], "would take the pretend GPU for a real one"),
+        (["script.py"], 'put "python" before a script'),
         ([], "Missing argument"),
     ],
 )

@@ -254,7 +254,8 @@ def test_an_exception_is_an_error_that_names_its_place_and_leaves_torch_as_it_wa
     [
         (lambda self, x, forward: forward(x) * 0, "VAL-1", "all zeros"),
         (lambda self, x, forward: torch.empty_like(forward(x)), "VAL-1", "unwritten"),
-        (lambda self, x, forward: forward(x) / 0, "VAL-1", "NaN where a number is due"),
+        (lambda self, x, forward: forward(x) / 0, "VAL-1", "an infinity where a number is due"),
+        (lambda self, x, forward: forward(x) * 0 / 0, "VAL-1", "NaN where a number is due"),
         (lambda self, x, forward: forward(x) * 1.25, "VAL-1", "constant factor of 1.25"),
         (lambda self, x, forward: torch.cat([forward(x)[:-2], forward(x)[:2]]), "VAL-1", "last rows only"),
         (lambda self, x, forward: (forward(x), x.data.zero_())[0], "MEM-1", ""),

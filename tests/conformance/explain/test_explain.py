@@ -282,7 +282,7 @@ def test_a_script_makes_its_gpu_the_current_one():
 
 
 def test_a_passing_case_and_bad_arguments(tmp_path):
-    assert invoke("RMSNorm", "refimpl", "--out", tmp_path) == (0, "RMSNorm with refimpl on cpu: pass\n")
+    assert invoke("RMSNorm", "refimpl", "--out", tmp_path) == (0, "RMSNorm with refimpl on cpu: passed\n")
     assert not list(tmp_path.iterdir())
     for arguments, cause in [
         (["Linear:fuzed"], "did you mean fused"),
