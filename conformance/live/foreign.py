@@ -156,11 +156,15 @@ def foreign_of(module: nn.Module) -> Foreign | None:
     for cls in type(module).__mro__:
         if entry := TABLES.get(package_of(cls), {}).get(cls.__name__):
             return entry if entry.applies(module) else None
-        if has_own_formula(cls):
+        if has_own_formula(cls, module):
             break
     return None
 
 
-def has_own_formula(cls: type) -> bool:
+def has_own_formula(cls: type, module: nn.Module) -> bool:
     """In `transformers`, a subclass of torch's layers may normalize another axis, or return a routing."""
-    return package_of(cls) == "transformers" and "forward" in vars(cls)
+    if package_of(cls) != "transformers" or "forward" not in vars(cls):
+        return False
+    if isinstance(module, nn.LayerNorm) and getattr(module, "data_format", None) == "channels_last":
+        return False  # ConvNeXt's and its copies
+    return cls.__name__ not in hugging_face.LIKE_THEIR_BASE

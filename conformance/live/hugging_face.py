@@ -59,3 +59,5 @@ LIKE_T5 = [
 LIKE_COHERE = _classes("LayerNorm", "Cohere Cohere2 Cohere2Moe CohereCompass")
 # LayerNorm with round(1 + weight) as its weight.
 LIKE_NEMOTRON = ["NemotronLayerNorm1P", "VideoPrismLayerNorm"]
+# Subclasses of torch's layers whose own forward has the same formula.
+LIKE_THEIR_BASE = ["EsmcLayerNorm", "FalconLinear"]

@@ -43,7 +43,7 @@ def kind_of(module: nn.Module) -> Any:
         return module.kind or None
     if foreign := foreign_of(module):
         return foreign.kind.__name__
-    classes = takewhile(lambda cls: not has_own_formula(cls), type(module).__mro__)
+    classes = takewhile(lambda cls: not has_own_formula(cls, module), type(module).__mro__)
     # Megatron's own TransformerLayer and DotProductAttention share only the name, as does torch's attention.
     names = [
         cls.__name__ for cls in classes if package_of(cls) != "megatron" and cls is not nn.MultiheadAttention

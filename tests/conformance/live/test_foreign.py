@@ -176,3 +176,13 @@ def test_a_class_that_is_not_in_the_table_is_not_guessed_at(models):
     with conformance.shadow(model, out=None) as report:
         model[1](torch.randn(2, 4, 4, 4))
     assert (list(report.layers), list(report.skipped)) == ([], ["0", "1", "2"])
+
+
+def test_a_subclass_whose_forward_has_its_bases_formula_is_judged():
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        imported("FalconLinear", "falcon")(4, 8), imported("ConvNextLayerNorm", "convnext")(8)
+    )
+    with conformance.shadow(model, out=None) as report:
+        model(torch.randn(3, 4)).sin().sum().backward()
+    assert [layer.verdict for layer in report.layers.values()] == ["rounding", "rounding"]
