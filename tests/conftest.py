@@ -21,6 +21,10 @@ def pytest_collection_finish():
     gc.freeze()  # what has been imported never dies, and each full collection would walk it
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings report the frozen objects as leaks
+
+
 @pytest.fixture(scope="session")
 def missing():
     """Call with what is absent (a browser, a peer): skips for a user, and fails in CI."""

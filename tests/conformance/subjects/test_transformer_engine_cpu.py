@@ -51,6 +51,14 @@ FAULTS = {
     "BUG-40": ("TransformerLayer:width-8:evaluate-no_grad", "TL-6"),
     "BUG-41": ("MultiheadAttention:width-8:layout-thd:gap-1:rope-whole:unhinted", "TL-4"),
     "BUG-42": ("TransformerLayer:width-8:drop_path-1", "TL-2"),
+    "BUG-43": (
+        "MultiheadAttention:dtype-fp32:width-8:ranks-2:parallel-both:queries-8+8:heads-2:qk_norm-RMSNorm",
+        "TL-7",
+    ),
+    "BUG-44": (
+        "MultiheadAttention:dtype-fp32:width-8:ranks-2:parallel-both:late_group:queries-8+8:heads-2",
+        "RUN-1",
+    ),
 }
 ATTENTION = (
     "DotProductAttention",
@@ -60,7 +68,7 @@ ATTENTION = (
     "apply_rotary_pos_emb",
 )
 TRITON_FAULTS = {"BUG-50", "BUG-51"}  # test_transformer_engine_triton.py meets these
-BEYOND_QUICK = {"BUG-33", "BUG-34", "BUG-42"}
+BEYOND_QUICK = {"BUG-33", "BUG-34", "BUG-42", "BUG-43", "BUG-44"}
 FP8_FAULTS = {"BUG-24", "BUG-25"}  # the subject has no FP8, so only their reproducers show them
 
 
