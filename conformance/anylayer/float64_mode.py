@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from conformance.anylayer import op_kinds as kinds
 from conformance.anylayer.grouped_mm import grouped_mm
 from conformance.anylayer.rounding import FP32, Noise, Precision, underflow, unit
-from conformance.virtual_gpu.operations import run_as
+from conformance.virtual_gpu.operations import is_wrapper, run_as
 
 _WIDE = dict.fromkeys((torch.float16, torch.bfloat16, torch.float32, torch.float64), torch.float64)
 _WIDE |= dict.fromkeys((torch.complex64, torch.complex128), torch.complex128)
@@ -41,14 +41,10 @@ class _Twin:
     unit: float
 
 
-def _is_wrapper(cls: Any) -> bool:
-    """Such as torchao's FP8 tensors. They have no storage, and reading one ends the process."""
-    return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
-
-
 def _has_twin(value: Any) -> bool:
+    """A wrapper has no storage, and reading one ends the process."""
     dense = isinstance(value, Tensor) and value.layout == torch.strided
-    return dense and value.dtype in _WIDE and not _is_wrapper(type(value))
+    return dense and value.dtype in _WIDE and not is_wrapper(type(value))
 
 
 @contextlib.contextmanager
@@ -131,7 +127,7 @@ class Float64Mode(TorchDispatchMode):
         return twin
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(map(_is_wrapper, types)):
+        if any(map(is_wrapper, types)):
             return NotImplemented  # it goes first, and its operators on plain tensors come here
         kwargs, name = kwargs or {}, func.overloadpacket.__name__.removesuffix("_")
         if name in kinds.DECOMPOSED and func in decomposition_table:

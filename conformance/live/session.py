@@ -1,7 +1,8 @@
 """One block of shadow mode, and what the hooks on all of its modules have in common."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -54,13 +55,24 @@ class Session:
                 self.report.warnings.append(f"the divergence of {divergence.layer} was not saved: {error}")
 
 
-class BaseWatcher:
-    """Keeps one module's line of the report."""
+class BaseWatcher(ABC):
+    """Hooks one module's forward, and keeps its line of the report."""
 
     def __init__(self, session: Session, name: str, module: Any) -> None:
         self.session, self.name, self.module = session, name, module
         self.report = session.report.layers[name] = LayerReport(name)
         self._calls = 0
+
+    def attach(self, cleanup: ExitStack) -> None:
+        module = self.module
+        cleanup.enter_context(module.register_forward_pre_hook(self.guarded(self._before), with_kwargs=True))
+        cleanup.enter_context(module.register_forward_hook(self.guarded(self._after), prepend=True))
+
+    @abstractmethod
+    def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def _after(self, module: nn.Module, args: object, result: Any) -> Any: ...
 
     def count_call(self, shared: bool = False) -> tuple[int, bool]:
         """The step of a call that begins, and whether to follow it. Other ranks need a `shared` one."""

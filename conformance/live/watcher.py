@@ -32,9 +32,8 @@ class Watcher(BaseWatcher):
         self._queue: deque[tuple[LiveCall, Owed | None]] = deque()
 
     def attach(self, cleanup: ExitStack) -> None:
+        super().attach(cleanup)
         module = self.module
-        cleanup.enter_context(module.register_forward_pre_hook(self.guarded(self._before), with_kwargs=True))
-        cleanup.enter_context(module.register_forward_hook(self.guarded(self._after), prepend=True))
         cleanup.callback(self._queue.clear)
         cleanup.callback(self._inside.close)
         if hasattr(module, "backward_dw"):

@@ -46,6 +46,11 @@ _TAKES_HOST_INDICES = {
 _COLLECTIVES = ("c10d::", "_c10d_functional::")
 
 
+def is_wrapper(cls: Any) -> bool:
+    """Whether a class of tensors runs its operations itself, as DTensor and torchao's FP8 tensors do."""
+    return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 class Operations(TorchDispatchMode):
     supports_higher_order_operators = True
 
@@ -65,7 +70,7 @@ class Operations(TorchDispatchMode):
             return op(*args, **kwargs)
         if fakes.tracing():
             return op(*args, **kwargs)
-        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+        if any(map(is_wrapper, types)):
             return NotImplemented  # the subclass goes first, and what it runs comes back here
         kwargs = fakes.undisguising(kwargs)  # a real tensor may be on its way to a fake one's device
         if not isinstance(op, OpOverload):

@@ -28,11 +28,6 @@ class TwinWatcher(BaseWatcher):
         self.report.against = "its own code" if isinstance(twin, str) else "its twin"
         self._current: _Call | None = None
 
-    def attach(self, cleanup: ExitStack) -> None:
-        module = self.module
-        cleanup.enter_context(module.register_forward_pre_hook(self.guarded(self._before), with_kwargs=True))
-        cleanup.enter_context(module.register_forward_hook(self.guarded(self._after), prepend=True))
-
     def guarded(self, function: Callable[..., Any], call: Any = None, *first: Any) -> Any:
         def on_its_device(*args: Any) -> Any:
             with resumed():  # under `conformance simulate`, a twin's tensors must be where the module's are
